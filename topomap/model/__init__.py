@@ -1,0 +1,1 @@
+"""Values without I/O: CPU sets, addresses, devices, the machine and its graph."""

@@ -1,0 +1,191 @@
+"""Sets of CPU numbers, in the notations of the kernel, hwloc and taskset."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from topomap.model.errors import ParseError, quoted
+
+CPU_LIMIT = 1 << 20
+
+_RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?::(\d{1,18})(?:/(\d{1,18}))?)?)?", re.ASCII)
+_WORD = re.compile(r"(?:0x)?([0-9a-f]*)")
+
+
+class CpuSet:
+    """An immutable set of the kernel's CPU numbers.
+
+    >>> near = CpuSet("0-3,8")
+    >>> near & CpuSet([3, 4, 8])
+    CpuSet('3,8')
+    >>> near.to_mask(), len(near), 8 in near
+    ('0000010f', 5, True)
+    """
+
+    __slots__ = ("_bits",)
+    _bits: int
+
+    def __init__(self, cpus: str | Iterable[int] = ()) -> None:
+        """Take CPU numbers, or a list such as `0-3,8`, `0-10:2` or `0-63:2/8`."""
+        if isinstance(cpus, CpuSet):
+            self._bits = cpus._bits
+        elif isinstance(cpus, str):
+            self._bits = _parse_list(cpus)
+        else:
+            bits = 0
+            for cpu in cpus:
+                bits |= 1 << _checked(cpu)
+            self._bits = bits
+
+    @classmethod
+    def _of(cls, bits: int) -> CpuSet:
+        cpus = object.__new__(cls)
+        cpus._bits = bits
+        return cpus
+
+    @classmethod
+    def from_mask(cls, text: str) -> CpuSet:
+        """Read a kernel mask, an hwloc bitmap or taskset's single hex number.
+
+        >>> CpuSet.from_mask("3,00000001"), CpuSet.from_mask("0x00000001,,0x0")
+        (CpuSet('0,32-33'), CpuSet('64'))
+        """
+        words = text.strip().lower().split(",")
+        if words[0].startswith("0xf...f"):
+            raise ParseError(f"the mask {quoted(text)} is infinite: name the CPUs instead")
+        digits = []
+        for word in words:
+            match = _WORD.fullmatch(word.strip())
+            if not match or (len(words) > 1 and len(match[1]) > 8):
+                raise ParseError(f"{quoted(text)} is not a CPU mask such as ff,0000ffff")
+            digits.append(match[1].zfill(8))
+        bits = int("".join(digits), 16)
+        _checked(max(bits.bit_length() - 1, 0))
+        return cls._of(bits)
+
+    def to_mask(self) -> str:
+        """The kernel's form: 32-bit hex words, highest first."""
+        width = max(1, -(-self._bits.bit_length() // 32)) * 8
+        digits = f"{self._bits:0{width}x}"
+        return ",".join(digits[start : start + 8] for start in range(0, width, 8))
+
+    def to_hwloc(self) -> str:
+        """hwloc's form, in which zero words are empty, except for the last."""
+        words = [f"0x{word}" if int(word, 16) else "" for word in self.to_mask().split(",")]
+        return ",".join([*words[:-1], words[-1] or "0x0"])
+
+    def to_taskset(self) -> str:
+        """One hex number, as taskset and Slurm take it."""
+        return hex(self._bits)
+
+    @property
+    def first(self) -> int:
+        """The lowest CPU."""
+        if not self._bits:
+            raise ValueError("an empty CPU set has no first CPU")
+        return (self._bits & -self._bits).bit_length() - 1
+
+    def union(self, *others: CpuSet) -> CpuSet:
+        bits = self._bits
+        for other in others:
+            bits |= other._bits
+        return CpuSet._of(bits)
+
+    def isdisjoint(self, other: CpuSet) -> bool:
+        return not self._bits & other._bits
+
+    def __or__(self, other: CpuSet) -> CpuSet:
+        return CpuSet._of(self._bits | other._bits)
+
+    def __and__(self, other: CpuSet) -> CpuSet:
+        return CpuSet._of(self._bits & other._bits)
+
+    def __sub__(self, other: CpuSet) -> CpuSet:
+        return CpuSet._of(self._bits & ~other._bits)
+
+    def __xor__(self, other: CpuSet) -> CpuSet:
+        return CpuSet._of(self._bits ^ other._bits)
+
+    def __le__(self, other: CpuSet) -> bool:
+        return self._bits & other._bits == self._bits
+
+    def __lt__(self, other: CpuSet) -> bool:
+        return self <= other and self != other
+
+    def __eq__(self, other: object) -> bool:
+        return self._bits == other._bits if isinstance(other, CpuSet) else NotImplemented
+
+    def __hash__(self) -> int:
+        # An int's own hash repeats every 61 bits, which would make cores collide.
+        return hash((self._bits, self._bits.bit_length()))
+
+    def __bool__(self) -> bool:
+        return bool(self._bits)
+
+    def __len__(self) -> int:
+        return self._bits.bit_count()
+
+    def __contains__(self, cpu: object) -> bool:
+        return isinstance(cpu, int) and cpu >= 0 and bool(self._bits >> cpu & 1)
+
+    def __iter__(self) -> Iterator[int]:
+        for start, stop in self._runs():
+            yield from range(start, stop)
+
+    def __str__(self) -> str:
+        return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in self._runs())
+
+    def __repr__(self) -> str:
+        return f"CpuSet('{self}')"
+
+    def __reduce__(self) -> tuple[type[CpuSet], tuple[str]]:
+        return CpuSet, (str(self),)
+
+    def _runs(self) -> Iterator[tuple[int, int]]:
+        bits, start = self._bits, 0
+        while bits:
+            zeros = (bits & -bits).bit_length() - 1
+            bits >>= zeros
+            ones = (bits ^ (bits + 1)).bit_length() - 1
+            yield start + zeros, start + zeros + ones
+            bits >>= ones
+            start += zeros + ones
+
+
+def _checked(cpu: int) -> int:
+    if not 0 <= cpu < CPU_LIMIT:
+        raise ParseError(f"CPU {cpu} is out of range: the limit is {CPU_LIMIT - 1}")
+    return int(cpu)
+
+
+def _parse_list(text: str) -> int:
+    bits = 0
+    for item in text.split(","):
+        item = item.strip()
+        if not item:
+            continue
+        match = _RANGE.fullmatch(item)
+        if not match:
+            raise ParseError(f"{quoted(text)} is not a CPU list such as 0-3,8")
+        first = _checked(int(match[1]))
+        bits |= (_range_bits(first, match) if match[2] else 1) << first
+    return bits
+
+
+def _range_bits(first: int, match: re.Match[str]) -> int:
+    width = _checked(int(match[2])) - first + 1
+    if width < 1:
+        raise ParseError(f"the CPU range {quoted(match[0])} runs backwards")
+    everything = (1 << width) - 1
+    if not match[3]:
+        return everything
+    # The kernel writes "used/group"; taskset writes only a step.
+    used, group = (int(match[3]), int(match[4])) if match[4] else (1, int(match[3]))
+    if group < max(used, 1):
+        raise ParseError(f"the CPU range {quoted(match[0])} has an impossible stride")
+    bits = (1 << min(used, width)) - 1
+    while group < width:
+        bits |= bits << group
+        group *= 2
+    return bits & everything

@@ -1,0 +1,98 @@
+"""Errors, and the warnings that gather while a machine is read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+
+def printable(text: str) -> str:
+    r"""Escape what a terminal or an XML parser would act on.
+
+    >>> print(printable("H100\x1b[2J"))
+    H100\x1b[2J
+    """
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def quoted(text: str) -> str:
+    """Someone else's text, short and safe enough for a one-line message."""
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+class TopomapError(Exception):
+    """The base of every error that topomap raises."""
+
+
+class ParseError(TopomapError, ValueError):
+    """A CPU set, PCI address or other value is malformed."""
+
+
+class SelectorError(TopomapError, LookupError, ValueError):
+    """A selector names nothing on this machine, or several things."""
+
+
+class AmbiguousSelectorError(SelectorError):
+    """A selector fits several things."""
+
+
+class FormatError(TopomapError, ValueError):
+    """A file is missing, damaged, past a limit, or not what it should be."""
+
+
+class PlanError(TopomapError, ValueError):
+    """The options ask for something that the machine cannot give."""
+
+
+class BindError(TopomapError, RuntimeError):
+    """A placement could not be applied."""
+
+
+class OpenCLError(TopomapError, RuntimeError):
+    """An OpenCL call failed. `name` is OpenCL's name for `code`, as in CL_INVALID_VALUE."""
+
+    def __init__(self, message: str, code: int | None = None, name: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.name = name
+
+
+class BuildError(OpenCLError):
+    """An OpenCL program did not build. `log` is the compiler's whole output."""
+
+    log = ""
+
+
+class TopomapWarning(RuntimeWarning):
+    """Trouble in the environment that did not stop the job."""
+
+
+class Notice(NamedTuple):
+    """A warning: a stable code for programs and a message for people."""
+
+    code: str
+    message: str
+
+
+class Notices:
+    """The warnings met so far: each once, and only the first few of a kind."""
+
+    _MOST_OF_A_KIND = 10
+
+    def __init__(self) -> None:
+        self._messages: dict[str, list[str]] = {}
+
+    def add(self, code: str, message: str) -> None:
+        messages = self._messages.setdefault(code, [])
+        message = printable(message)
+        if message in messages or len(messages) > self._MOST_OF_A_KIND:
+            return
+        if len(messages) == self._MOST_OF_A_KIND:
+            message = f"further warnings of the kind '{code}' are left out"
+        messages.append(message)
+
+    def __iter__(self) -> Iterator[Notice]:
+        for code, messages in list(self._messages.items()):
+            yield from (Notice(code, message) for message in messages)

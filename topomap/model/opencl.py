@@ -1,0 +1,27 @@
+"""OpenCL's raw answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+Property = bool | int | str | list[int] | list[str]
+
+
+class ClDevice(NamedTuple):
+    selector: str  # opencl0d1
+    name: str
+    kind: str  # gpu | accelerator | cpu
+    # Where the driver says it is. A query that was refused is absent.
+    #   khr, hwloc: domain, bus, device, function
+    #   amd: bus, device, function      nv: bus, slot and, if known, domain
+    bus: Mapping[str, list[int]]
+    uuid: str | None
+    properties: Mapping[str, Property]
+
+
+class ClPlatform(NamedTuple):
+    name: str
+    vendor: str
+    version: str
+    devices: tuple[ClDevice, ...]

@@ -1,0 +1,138 @@
+"""The parts of a machine, as plain values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+
+NVIDIA, AMD, INTEL = 0x10DE, 0x1002, 0x8086
+INFINIBAND = (0x0207, 0x0C06)  # PCI classes
+
+# Twice what Linux can be built for. Work on a machine grows with this number.
+MACHINE_CPU_LIMIT = 16384
+
+
+class Cache(NamedTuple):
+    level: int
+    kind: str  # unified | data | instruction
+    cpus: CpuSet
+    size_bytes: int | None
+
+
+class NumaNode(NamedTuple):
+    id: int
+    cpus: CpuSet
+    memory_bytes: int | None
+    # ordinary | gpu | special (CPU-less, and not known to be ordinary) | none
+    memory_kind: str
+    distances: Mapping[int, int]
+    # For a node without CPUs: the nodes that firmware names as its best users.
+    initiators: tuple[int, ...] = ()
+
+
+class Nearby(NamedTuple):
+    """Where something is. When that is unknown: every online CPU, and no node."""
+
+    cpus: CpuSet
+    numa_nodes: tuple[int, ...]
+    locality: str  # firmware | single-node | override | unknown
+
+
+class PciDevice(NamedTuple):
+    address: PciAddress
+    parent: PciAddress | None
+    root: str  # the root complex, as sysfs names it: pci0000:40
+    class_id: int  # class and subclass: 0x0302
+    vendor_id: int | None
+    device_id: int | None
+    cpus: CpuSet
+    numa_nodes: tuple[int, ...]
+    locality: str
+
+    @property
+    def nearby(self) -> Nearby:
+        return Nearby(self.cpus, self.numa_nodes, self.locality)
+
+    @property
+    def is_bridge(self) -> bool:
+        return self.class_id in (0x0604, 0x0609)
+
+    @property
+    def is_network(self) -> bool:
+        return is_network(self.class_id)
+
+
+class Link(NamedTuple):
+    """A PCIe link: GT/s a lane, and lanes. What is not known is None."""
+
+    speed: float | None = None
+    width: int | None = None
+    max_speed: float | None = None
+    max_width: int | None = None
+    # hwloc's files keep only the product, in GB/s.
+    recorded_bandwidth: float | None = None
+
+    @property
+    def bandwidth(self) -> float | None:
+        """GB/s in one direction, at the present speed and width."""
+        return pcie_bandwidth(self.speed, self.width) or self.recorded_bandwidth
+
+
+class KernelName(NamedTuple):
+    name: str
+    kind: str  # drm | accel | net | rdma | storage
+    address: PciAddress
+    up: bool | None = None
+
+
+class PeerLink(NamedTuple):
+    """A direct connection between two GPUs."""
+
+    ends: frozenset[PciAddress]
+    kind: str  # nvlink | xgmi
+    width: int | None = None  # how many links are bonded
+
+
+def is_network(class_id: int) -> bool:
+    return class_id >> 8 == 0x02 or class_id in INFINIBAND
+
+
+def pcie_bandwidth(speed: float | None, width: int | None) -> float | None:
+    """GB/s after line coding: 8b/10b up to 5 GT/s, 128b/130b to 32, then 242 of 256 bytes."""
+    if not speed or not width:
+        return None
+    coding = 8 / 10 if speed <= 5 else 128 / 130 if speed <= 32 else 242 / 256
+    return speed * width * coding / 8
+
+
+def nodes_of(cpus: CpuSet, nodes: Iterable[NumaNode]) -> tuple[int, ...]:
+    return tuple(node.id for node in nodes if not node.cpus.isdisjoint(cpus))
+
+
+def nearby(cpus: CpuSet | None, online: CpuSet, nodes: Iterable[NumaNode]) -> Nearby:
+    """Make sense of what firmware says. "Every CPU" means unknown, unless there is one node."""
+    if cpus and cpus != online:
+        return Nearby(cpus, nodes_of(cpus, nodes), "firmware")
+    for node in nodes:
+        if node.cpus == online:
+            return Nearby(online, (node.id,), "single-node")
+    return Nearby(online, (), "unknown")
+
+
+def nearest(origin: NumaNode, nodes: Iterable[NumaNode]) -> list[NumaNode]:
+    """Those of `nodes` at the least distance from `origin`: all, if no distance is known."""
+    ranked = [(origin.distances.get(node.id, 1 << 30), node) for node in nodes]
+    least = min((distance for distance, _ in ranked), default=0)
+    return [node for distance, node in ranked if distance == least]
+
+
+def cpus_near(origin: NumaNode, nodes: Iterable[NumaNode]) -> CpuSet:
+    """A node's CPUs or, if it has none, those of the nodes closest to it."""
+    if origin.cpus:
+        return origin.cpus
+    hosts = [node for node in nodes if node.cpus]
+    best = [node for node in hosts if node.id in origin.initiators] or nearest(origin, hosts)
+    return CpuSet().union(*(node.cpus for node in best))

@@ -1,0 +1,1 @@
+"""One reader for each area of sysfs and procfs, all over one file-tree interface."""

@@ -1,0 +1,99 @@
+"""/sys/class/kfd: AMD's GPUs and partitions in ROCm's order, and their xGMI links."""
+
+from __future__ import annotations
+
+import errno
+from collections import Counter
+from collections.abc import Mapping
+
+from topomap.model.address import PciAddress
+from topomap.model.parts import PeerLink
+from topomap.model.reader import Driver, Slot, Unit
+from topomap.sysfs.files import Files, natural
+
+NODES = "sys/class/kfd/kfd/topology/nodes"
+_XGMI = 11
+
+
+class Kfd:
+    def __init__(self, files: Files, classes: Mapping[PciAddress, int]) -> None:
+        self._files = files
+        self._classes = classes
+        self._gpus: dict[int, tuple[PciAddress, dict[str, int]]] = {}
+        self._doubt: str | None = None
+        self.present = False
+        for node in files.numbered(NODES):
+            self.present = True
+            self._read_node(node)
+
+    def _read_node(self, node: int) -> None:
+        path = f"{NODES}/{node}/properties"
+        try:
+            self._files.tree.read(path)
+        except OSError as error:
+            if error.errno == errno.EPERM:  # the device cgroup refuses it, so ROCm skips it too
+                return
+        properties = self._files.get(path, _node_properties)
+        if properties is None:
+            self._doubt = f"KFD node {node} cannot be read"
+        elif properties["simd_count"]:
+            self._gpus[node] = self._address(properties), properties
+
+    def _address(self, properties: dict[str, int]) -> PciAddress:
+        location = properties["location_id"]
+        bus, device, function = location >> 8 & 0xFF, location >> 3 & 0x1F, location & 7
+        domain = properties.get("domain")  # older kernels leave it out
+        same_slot = {
+            address.function: address
+            for address, code in self._classes.items()
+            if code >> 8 in (0x03, 0x12)
+            and (address.bus, address.device) == (bus, device)
+            and domain in (None, address.domain)
+        }
+        # Partitions are numbered in the function bits of a function that does not exist.
+        return (
+            same_slot.get(function)
+            or same_slot.get(0)
+            or PciAddress.of((domain or 0) & 0xFFFFFFFF, bus, device, 0)
+        )
+
+    @property
+    def driver(self) -> Driver:
+        counts = Counter(address for address, _ in self._gpus.values())
+        units: dict[Slot, Unit] = {}
+        for node, (address, properties) in self._gpus.items():
+            index = (properties["location_id"] & 7) - address.function
+            while Slot(address, index) in units:  # some kernels give all partitions one location
+                index += 1
+            slot = Slot(address, index if index or counts[address] > 1 else None)
+            unique, minor = properties.get("unique_id"), properties.get("drm_render_minor")
+            units[slot] = Unit(
+                slot,
+                uuid=f"GPU-{unique:016x}" if unique else None,
+                node=f"dri/renderD{minor}" if minor else None,
+                instance=self._files.get(f"{NODES}/{node}/gpu_id", str),
+            )
+        return Driver(tuple(units.values()), ordered=self.present, doubt=self._doubt)
+
+    @property
+    def peer_links(self) -> tuple[PeerLink, ...]:
+        pairs: dict[frozenset[PciAddress], None] = {}
+        for node, (address, _) in self._gpus.items():
+            for index in self._files.numbered(f"{NODES}/{node}/io_links"):
+                path = f"{NODES}/{node}/io_links/{index}/properties"
+                link = self._files.get(path, _properties, quiet=(errno.EPERM,)) or {}
+                peer = self._gpus.get(link.get("node_to", -1))
+                if link.get("type") == _XGMI and peer and peer[0] != address:
+                    pairs[frozenset((address, peer[0]))] = None
+        return tuple(PeerLink(ends, "xgmi") for ends in pairs)
+
+
+def _properties(text: str) -> dict[str, int]:
+    return {key: int(value) for key, value in (line.split() for line in text.splitlines() if line)}
+
+
+def _node_properties(text: str) -> dict[str, int]:
+    properties = _properties(text)
+    if properties["simd_count"]:
+        natural(str(properties["location_id"]))
+    return properties

@@ -1,0 +1,41 @@
+"""/sys/class: the kernel's names for PCI devices."""
+
+from __future__ import annotations
+
+import re
+
+from topomap.model.errors import printable
+from topomap.model.parts import KernelName
+from topomap.sysfs.files import Files
+from topomap.sysfs.pci import owner
+
+# Each class: our word for it, and which of its entries name a device (not a connector, say).
+CLASSES = {
+    "drm": ("drm", r"(card|renderD)\d+"),
+    "accel": ("accel", r"accel\d+"),
+    "infiniband": ("rdma", r".+"),
+    "net": ("net", r".+"),
+    "nvme": ("storage", r"nvme\d+"),
+    "block": ("storage", r"nvme\d+n\d+"),
+}
+
+
+def read_names(files: Files) -> tuple[KernelName, ...]:
+    names = []
+    for folder, (kind, pattern) in CLASSES.items():
+        for name in files.list(f"sys/class/{folder}"):
+            path = f"sys/class/{folder}/{name}"
+            if re.fullmatch(pattern, name) and (address := owner(files, path)):
+                names.append(KernelName(printable(name), kind, address, _is_up(files, kind, path)))
+    return tuple(names)
+
+
+def _is_up(files: Files, kind: str, path: str) -> bool | None:
+    if kind == "net":
+        state = files.get(f"{path}/operstate", str)
+        return {"up": True, "down": False, "lowerlayerdown": False}.get(state or "")
+    if kind == "rdma":
+        ports = files.numbered(f"{path}/ports")
+        states = list(filter(None, (files.get(f"{path}/ports/{n}/state", str) for n in ports)))
+        return any("ACTIVE" in state for state in states) if states else None
+    return None

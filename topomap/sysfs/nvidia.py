@@ -1,0 +1,61 @@
+"""/proc/driver/nvidia: UUIDs, device files, MIG instances and GPU memory nodes."""
+
+from __future__ import annotations
+
+import re
+
+from topomap.model.address import PciAddress, as_address
+from topomap.model.errors import printable
+from topomap.model.reader import Driver, Slot, Unit
+from topomap.sysfs.files import Files, fields
+
+GPUS = "proc/driver/nvidia/gpus"
+CAPABILITIES = "proc/driver/nvidia/capabilities"
+
+
+def read_information(files: Files) -> dict[PciAddress, dict[str, str]]:
+    """The `information` file of each GPU that the driver lists."""
+    return {
+        address: files.get(f"{GPUS}/{name}/information", _information) or {}
+        for name in files.list(GPUS)
+        if (address := as_address(name))
+    }
+
+
+def _information(text: str) -> dict[str, str]:
+    if not (found := fields(text)):
+        raise ValueError(text)
+    return found
+
+
+def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> Driver:
+    units = []
+    for address, info in sorted(information.items()):
+        # Until a GPU has been initialised, its UUID is absent or all question marks.
+        uuid = info.get("GPU UUID", "")
+        minor = info.get("Device Minor", "")
+        node = f"nvidia{minor}" if minor.isdecimal() else None
+        model = printable(info.get("Model", "")).replace("Unknown", "") or None
+        known = re.fullmatch(r"GPU-[0-9a-fA-F-]+", uuid)
+        units.append(Unit(Slot(address), uuid if known else None, model, node))
+        for index, instance in enumerate(_mig_instances(files, minor) if node else ()):
+            units.append(Unit(Slot(address, index), instance=instance))
+    return Driver(tuple(units))
+
+
+def _mig_instances(files: Files, minor: str) -> list[str]:
+    mig = f"{CAPABILITIES}/gpu{minor}/mig"
+    return [
+        f"{gi}/{ci}"
+        for gi in files.numbered(mig, "gi")
+        for ci in files.numbered(f"{mig}/gi{gi}", "ci")
+    ]
+
+
+def read_memory_nodes(files: Files) -> set[int]:
+    """The NUMA nodes that are GPU memory, as on POWER9 and Grace."""
+    found = (
+        files.get(f"{GPUS}/{name}/numa_status", lambda text: int(fields(text)["Node"]))
+        for name in files.list(GPUS)
+    )
+    return {node for node in found if node is not None}

@@ -1,0 +1,151 @@
+"""/sys/bus/pci: the PCI tree, what is near each device, and its link."""
+
+from __future__ import annotations
+
+import errno
+import re
+from collections.abc import Callable, Container, Sequence
+
+from topomap.model.address import PciAddress, as_address
+from topomap.model.cpuset import CpuSet
+from topomap.model.parts import Link, Nearby, NumaNode, PciDevice, cpus_near, nearby
+from topomap.sysfs.files import Files, cpu_list, hexadecimal, natural
+
+PCI = "sys/bus/pci/devices"
+
+# Reading one of these resumes a suspended device (Linux commit 48991e493507).
+WAKING_ATTRIBUTES = ("current_link_speed", "current_link_width", "max_link_width")
+
+
+def read_classes(files: Files) -> dict[PciAddress, int]:
+    """Every device's class and subclass: the one attribute that is read for all of them."""
+    classes = {}
+    for name in files.list(PCI):
+        if not (address := as_address(name)):
+            continue
+        code = files.get(f"{PCI}/{name}/class", _class)
+        if code is None and not files.exists(f"{PCI}/{name}/class"):
+            files.notices.add("missing-attribute", f"PCI device {name} has no class, or is gone")
+        classes[address] = code or 0
+    return classes
+
+
+def _class(text: str) -> int:
+    if not 0 <= (code := int(text, 16)) <= 0xFFFFFF:
+        raise ValueError(text)
+    return code >> 8
+
+
+def read_position(
+    files: Files, address: PciAddress, existing: Container[PciAddress]
+) -> tuple[PciAddress | None, str]:
+    """A device's parent and root complex, from its real path."""
+    parts = (files.resolve(f"{PCI}/{address}") or "").split("/")[:-1]
+    # VMD nests a second root under an endpoint; the outer one is the real root complex.
+    roots = [part for part in parts if re.fullmatch(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}", part)]
+    above = (as_address(part) for part in reversed(parts) if "." in part)
+    parent = next((a for a in above if a and a in existing and a != address), None)
+    return parent, roots[0] if roots else f"pci{address.domain:04x}:{address.bus:02x}"
+
+
+def owner(files: Files, path: str) -> PciAddress | None:
+    """The PCI device that an entry of /sys/class belongs to. A virtual one has none."""
+    for link in (path, f"{path}/device"):
+        parts = reversed((files.resolve(link) or "").split("/"))
+        if address := next(filter(None, map(as_address, parts)), None):
+            return address
+    return None
+
+
+def read_ids(files: Files, address: PciAddress) -> tuple[int | None, int | None]:
+    folder = f"{PCI}/{address}"
+    return files.get(f"{folder}/vendor", hexadecimal), files.get(f"{folder}/device", hexadecimal)
+
+
+def read_nearby(
+    files: Files,
+    address: PciAddress,
+    online: CpuSet,
+    nodes: Sequence[NumaNode],
+    parent: Callable[[], PciDevice | None],
+) -> Nearby:
+    """What is near a device: by `local_cpus`, `local_cpulist`, `numa_node`, or else its parent."""
+    folder = f"{PCI}/{address}"
+    mask = (files.get(f"{folder}/local_cpus", CpuSet.from_mask) or CpuSet()) & online
+    listed = (files.get(f"{folder}/local_cpulist", cpu_list) or CpuSet()) & online
+    number = files.get(f"{folder}/numa_node", int)
+    node = next((node for node in nodes if node.id == number), None)
+
+    def conflict(what: str, settled: CpuSet | None = None) -> Nearby:
+        outcome = f"numa_node settles it as {settled}" if settled else "neither is trusted"
+        if len(nodes) > 1:  # with one node, nothing rides on it
+            files.notices.add("firmware-conflict", f"{address}: {what}; {outcome}")
+        return nearby(settled, online, nodes)
+
+    if mask and listed and mask != listed:
+        settled = node.cpus if node and node.cpus in (mask, listed) else None
+        return conflict(f"local_cpus says {mask} but local_cpulist says {listed}", settled)
+    stated = mask or listed
+    if stated and stated != online:
+        if node and node.cpus and node.cpus.isdisjoint(stated):
+            return conflict(f"local_cpus says {stated} but numa_node says {node.id}")
+        return nearby(stated, online, nodes)
+    # For a device with no node the kernel prints every CPU, which tells us nothing.
+    if node:
+        return nearby(cpus_near(node, nodes), online, nodes)
+    above = parent()
+    return above.nearby if above else nearby(None, online, nodes)
+
+
+def is_asleep(files: Files, address: PciAddress) -> bool:
+    status = files.get(f"{PCI}/{address}/power/runtime_status", str)
+    return status in ("suspended", "suspending")
+
+
+def read_link(files: Files, address: PciAddress) -> Link:
+    folder = f"{PCI}/{address}"
+    quiet = (errno.EINVAL, errno.ENODEV)
+    max_speed = files.get(f"{folder}/max_link_speed", _speed, quiet)
+    if is_asleep(files, address):
+        return Link(max_speed=max_speed)
+    return Link(
+        files.get(f"{folder}/current_link_speed", _speed, quiet),
+        files.get(f"{folder}/current_link_width", _width, quiet),
+        max_speed,
+        files.get(f"{folder}/max_link_width", _width, quiet),
+    )
+
+
+def _speed(text: str) -> float | None:
+    """Read `8 GT/s`, `8.0 GT/s PCIe` or `Unknown speed`."""
+    if not text or text.startswith("Unknown"):
+        return None
+    return float(re.findall(r"^(\d{1,4}(?:\.\d)?) GT/s", text)[0])
+
+
+def _width(text: str) -> int | None:
+    # A link that is down reads 0; a function without a link, 63 or 255.
+    return width if 0 < (width := natural(text or "0")) <= 32 else None
+
+
+def read_driver(files: Files, address: PciAddress) -> str | None:
+    folder = files.resolve(f"{PCI}/{address}")
+    driver = files.resolve(f"{folder}/driver")
+    if driver and driver != f"{folder}/driver":
+        return driver.rpartition("/")[2]
+    # Every device has `driver_override`, so a copy without it may have left out `driver` too.
+    return "" if files.exists(f"{folder}/driver_override") else None
+
+
+def read_interrupts(files: Files, address: PciAddress) -> list[int]:
+    folder = f"{PCI}/{address}"
+    legacy = files.get(f"{folder}/irq", int)
+    return list(files.numbered(f"{folder}/msi_irqs")) or ([legacy] if legacy else [])
+
+
+def read_interrupt_cpus(files: Files, address: PciAddress) -> dict[int, CpuSet]:
+    served = {
+        irq: files.cpus(f"proc/irq/{irq}", "effective_affinity_list", "smp_affinity_list")
+        for irq in read_interrupts(files, address)
+    }
+    return {irq: cpus for irq, cpus in served.items() if cpus}

@@ -1,0 +1,182 @@
+"""File trees: the live root, a folder, or files in memory.
+
+Paths are relative to the tree's root. A link never leads out of a tree: as under chroot,
+an absolute target starts at the root, and `..` stops there.
+"""
+
+from __future__ import annotations
+
+import errno
+import os
+from abc import ABC, abstractmethod
+
+FILE_LIMIT = 1 << 20
+_DEEPEST = 200
+
+
+def os_error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+class Tree(ABC):
+    """Methods raise OSError as the system calls would."""
+
+    def __init__(self) -> None:
+        self.unreadable: dict[str, int] = {}  # the errno that a file gave when it was recorded
+        self._real = {"": ""}
+
+    @abstractmethod
+    def read(self, path: str) -> bytes: ...
+
+    @abstractmethod
+    def list(self, path: str) -> list[str]: ...
+
+    @abstractmethod
+    def exists(self, path: str) -> bool: ...
+
+    @abstractmethod
+    def _target(self, real: str) -> str | None:
+        """Where `real` points, if it is a link."""
+
+    def may_open(self, path: str) -> bool:
+        """Whether a device file could be opened. It is not: that would wake the device."""
+        return self.exists(path)
+
+    def _readable(self, path: str) -> str:
+        real = self.resolve(path)
+        if real in self.unreadable:
+            raise os_error(self.unreadable[real])
+        return real
+
+    def resolve(self, path: str, _depth: int = 0) -> str:
+        """`path` without links. It need not exist."""
+        real = self._real.get(path)
+        if real is not None:
+            return real
+        if _depth > _DEEPEST or "\0" in path:
+            raise os_error(errno.ELOOP)
+        head, _, name = path.rpartition("/")
+        parent = self.resolve(head, _depth + 1)
+        if name in ("", "."):
+            real = parent
+        elif name == "..":
+            real = parent.rpartition("/")[0]
+        else:
+            real = f"{parent}/{name}" if parent else name
+            if target := self._target(real):
+                real = self.resolve(
+                    target if target[0] == "/" else f"{parent}/{target}", _depth + 1
+                )
+        self._real[path] = real
+        return real
+
+
+class Folder(Tree):
+    def __init__(self, root: str) -> None:
+        super().__init__()
+        self._root = os.path.join(root, "")
+
+    def read(self, path: str) -> bytes:
+        return _read(self._root + self._readable(path))
+
+    def list(self, path: str) -> list[str]:
+        return os.listdir(self._root + self.resolve(path))
+
+    def exists(self, path: str) -> bool:
+        return os.path.lexists(self._root + self.resolve(path))
+
+    def _target(self, real: str) -> str | None:
+        try:
+            return os.readlink(self._root + real)
+        except OSError:
+            return None
+
+
+class LiveRoot(Folder):
+    def __init__(self) -> None:
+        super().__init__("/")
+
+    def read(self, path: str) -> bytes:
+        return _read("/" + path)  # no link leads out of "/", so the kernel may follow them
+
+    def may_open(self, path: str) -> bool:
+        return os.access("/" + path, os.R_OK | os.W_OK)  # this asks the device cgroup too
+
+
+class MemoryTree(Tree):
+    """An archive's contents, or a tree that is being built or recorded."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.files: dict[str, bytes] = {}
+        self.links: dict[str, str] = {}
+        self.folders: dict[str, set[str]] = {"": set()}
+
+    def add_file(self, path: str, data: bytes) -> None:
+        self.files[path] = data
+        self._enter(path)
+
+    def add_link(self, path: str, target: str) -> None:
+        self.links[path] = target
+        self._enter(path)
+
+    def add_folder(self, path: str) -> None:
+        self.folders.setdefault(path, set())
+        self._enter(path)
+
+    def add_unreadable(self, path: str, code: int) -> None:
+        self.unreadable[path] = code
+        self._enter(path)
+
+    def remove(self, path: str) -> None:
+        folder, _, name = path.rpartition("/")
+        if name not in self.folders.get(folder, ()):
+            raise os_error(errno.ENOENT)
+        for below in list(self.folders.get(path, ())):
+            self.remove(f"{path}/{below}")
+        for table in (self.files, self.links, self.folders, self.unreadable):
+            table.pop(path, None)
+        self.folders[folder].remove(name)
+        self._real = {"": ""}
+
+    def _enter(self, path: str) -> None:
+        self._real = {"": ""}
+        while path:
+            path, _, name = path.rpartition("/")
+            known = path in self.folders
+            self.folders.setdefault(path, set()).add(name)
+            if known:
+                break
+
+    def read(self, path: str) -> bytes:
+        real = self._readable(path)
+        if real not in self.files:
+            raise os_error(errno.EISDIR if real in self.folders else errno.ENOENT)
+        return self.files[real]
+
+    def list(self, path: str) -> list[str]:
+        real = self.resolve(path)
+        if real not in self.folders:
+            raise os_error(errno.ENOENT)
+        return list(self.folders[real])
+
+    def exists(self, path: str) -> bool:
+        real = self.resolve(path)
+        return real in self.files or real in self.folders or real in self.unreadable
+
+    def _target(self, real: str) -> str | None:
+        return self.links.get(real)
+
+
+def _read(path: str) -> bytes:
+    # O_NONBLOCK keeps a FIFO in a folder from hanging us. Windows has no such flag.
+    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
+    try:
+        data = b""
+        while chunk := os.read(descriptor, 65536):
+            data += chunk
+            if len(data) > FILE_LIMIT:
+                raise os_error(errno.EFBIG)
+        return data
+    finally:
+        os.close(descriptor)
