@@ -1,0 +1,1 @@
+"""Puts the readers together: load, locate and record."""

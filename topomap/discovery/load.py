@@ -1,0 +1,110 @@
+"""`load` and `locate`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from topomap.discovery.reader import Discovery, Settings
+from topomap.discovery.source import Source, open_live, open_path
+from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
+from topomap.model.errors import ParseError, SelectorError, quoted
+from topomap.model.machine import Machine
+
+if TYPE_CHECKING:
+    import pyopencl
+
+# While this is not empty, `load()` reads its last entry in place of this machine.
+# topomap.testing fills it.
+stand_ins: list[Discovery] = []
+
+
+def load(
+    path: str | os.PathLike[str] | None = None,
+    *,
+    locality: str | os.PathLike[str] | None = None,
+    allowed_cpus: CpuSet | str | Iterable[int] | None = None,
+    env: Mapping[str, str | None] | None = None,
+    opencl: bool = True,
+    driver_timeout: float | None = None,
+) -> Machine:
+    """This machine, or the one in `path`: a recording, an archive, a folder or hwloc XML.
+
+    `locality` is an override file. `allowed_cpus` replaces the CPUs that plans may use.
+    `env` changes the variables that count (None unsets one); with `path`, the host's do not.
+    `opencl=False` never loads an OpenCL driver. A driver gets `driver_timeout` seconds.
+    """
+    if path is not None:
+        source = open_path(os.fspath(path))
+    elif stand_ins:
+        source = stand_ins[-1].source
+        # A test sets variables as a launcher would, so here the host's do count.
+        env = {**os.environ, **(env or {})}
+        locality = locality or stand_ins[-1].settings.locality
+    else:
+        source = open_live()
+    return from_source(source, locality, allowed_cpus, env, opencl, driver_timeout)
+
+
+def from_source(
+    source: Source,
+    locality: str | os.PathLike[str] | None = None,
+    allowed_cpus: CpuSet | str | Iterable[int] | None = None,
+    env: Mapping[str, str | None] | None = None,
+    opencl: bool = True,
+    driver_timeout: float | None = None,
+) -> Machine:
+    changed = {**source.context.env, **(env or {})}
+    variables = {name: value for name, value in changed.items() if value is not None}
+    context = source.context._replace(env=variables)
+    if allowed_cpus is not None:
+        context = context._replace(cpus=CpuSet(allowed_cpus))
+        if not CpuSet(context.cpus or ()) & source.hardware.online:
+            raise ParseError(
+                f"the allowed CPUs '{context.cpus}' include none that is online "
+                f"({source.hardware.online})"
+            )
+    if driver_timeout is None:
+        driver_timeout = _seconds(variables.get("TOPOMAP_DRIVER_TIMEOUT") or "10")
+    path = os.fspath(locality or "") or variables.get("TOPOMAP_LOCALITY")
+    settings = Settings(path, opencl, _seconds(driver_timeout))
+    return Machine(Discovery(source._replace(context=context), settings))
+
+
+def _seconds(value: str | float) -> float:
+    try:
+        if 0 < float(value) <= 86400:
+            return float(value)
+    except ValueError:
+        pass
+    raise ParseError(f"the driver timeout {quoted(str(value))} is not 0 to 86400 seconds")
+
+
+def locate(cl_device: pyopencl.Device) -> Device:
+    """The `Device` that a pyopencl device is. A sub-device gives the device that it is part of."""
+    import pyopencl
+
+    from topomap.probe.opencl import list_devices
+
+    if not isinstance(cl_device, pyopencl.Device):
+        raise SelectorError(f"locate takes a pyopencl.Device, not {type(cl_device).__name__}")
+    positions = {
+        device: f"opencl{p}d{d}"
+        for p, (_, devices) in reversed(list(enumerate(list_devices())))
+        for d, device in enumerate(devices)
+    }
+    while cl_device not in positions:
+        parent = cl_device.parent_device
+        if parent is None:
+            raise SelectorError(f"no OpenCL platform lists {cl_device.name}")
+        cl_device = parent
+    return load_in_process().device(positions[cl_device])
+
+
+def load_in_process() -> Machine:
+    """This machine, with the OpenCL devices that pyopencl lists in this very process."""
+    from topomap.probe.opencl import describe_platforms
+
+    return Machine(load().reader.with_opencl(describe_platforms()))

@@ -1,0 +1,55 @@
+"""Checks an override file against the machine, and turns it into CPUs for each address."""
+
+from __future__ import annotations
+
+from topomap.formats.overrides import Override, read_overrides
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import AmbiguousSelectorError, FormatError, Notices, SelectorError
+from topomap.model.parts import cpus_near
+from topomap.model.reader import Hardware, Reader
+from topomap.model.selectors import listing, select
+
+
+def apply_overrides(path: str, plain: Reader, notices: Notices) -> dict[PciAddress, CpuSet]:
+    """`plain` reads the machine without any override."""
+    placed: dict[PciAddress, CpuSet] = {}
+    missing, contradicted = [], []
+    for override in read_overrides(path):
+        try:
+            device = select(plain, override.selector)
+        except AmbiguousSelectorError as error:
+            raise FormatError(f"{path}: {error}") from None
+        except SelectorError:
+            device = None
+        if not device or not device.pci:
+            missing.append(override.selector)
+        elif cpus := _cpus(override, plain.hardware, path, notices):
+            if placed.setdefault(device.pci, cpus) != cpus:
+                raise FormatError(f"{path} puts {device.pci} in two places")
+            # Narrowing what firmware says is no contradiction.
+            if not cpus <= device.cpus:
+                contradicted.append(f"{device.pci} (CPUs {cpus}, not {device.cpus})")
+    if missing:
+        notices.add("override-missing", f"{path} names {listing(missing, 4)}, not on this machine")
+    if contradicted:
+        notices.add("override-conflict", f"{path} contradicts sysfs on {listing(contradicted, 2)}")
+    return placed
+
+
+def _cpus(override: Override, hardware: Hardware, path: str, notices: Notices) -> CpuSet:
+    nodes = [node for node in hardware.nodes if node.id in override.nodes]
+    of_nodes = CpuSet().union(*(cpus_near(node, hardware.nodes) for node in nodes))
+    stated = (override.cpus or CpuSet()) & hardware.online
+    ids = ",".join(map(str, override.nodes))
+    if override.cpus and of_nodes and not (stated and stated <= of_nodes):
+        notices.add(
+            "override-conflict",
+            f"{path} contradicts sysfs: it gives node {ids} the CPUs {override.cpus}, "
+            f"but that node has {of_nodes}, which are used",
+        )
+        return of_nodes
+    if not stated and (override.cpus or len(nodes) < len(override.nodes)):
+        what = f"CPUs {override.cpus}" if override.cpus else f"node {ids}"
+        notices.add("override-missing", f"{path} names {what}, not on this machine")
+    return stated or of_nodes

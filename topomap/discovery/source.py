@@ -1,0 +1,140 @@
+"""Opens a machine: this one, a folder, an archive or an hwloc file."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import FormatError, Notices, ParseError
+from topomap.model.reader import Answer, Context, Hardware, HostSetup
+from topomap.sysfs.cgroup import read_status
+from topomap.sysfs.files import Files
+from topomap.sysfs.hardware import SysfsHardware
+from topomap.sysfs.tree import Folder, LiveRoot, Tree
+
+FILE_LIMIT = 64 << 20
+
+# Binding exports the mask that it found and the one that it applied.
+FOUND_CPUS, APPLIED_CPUS = "TOPOMAP_FOUND_CPUS", "TOPOMAP_APPLIED_CPUS"
+
+
+class Source(NamedTuple):
+    hardware: Hardware
+    context: Context
+    notices: Notices
+    origin: str = "converted"
+    # What a recording holds in place of live drivers and files.
+    answers: tuple[Answer, ...] = ()
+    overrides: Mapping[PciAddress, CpuSet] = {}
+    setup: HostSetup = HostSetup()
+
+
+def current_cpus() -> CpuSet:
+    """The calling thread's affinity."""
+    if sys.platform == "linux":
+        return CpuSet(os.sched_getaffinity(0))
+    return CpuSet(range(os.cpu_count() or 1))
+
+
+def starting_cpus(mask: CpuSet, env: Mapping[str, str], hardware: Hardware) -> CpuSet:
+    """The CPUs that plans start from: `mask` or, if topomap applied that, the one it found."""
+    if env.get(APPLIED_CPUS) != str(mask):
+        return mask
+    try:
+        found = CpuSet(env.get(FOUND_CPUS, ""))
+    except ParseError:
+        return mask
+    # The variables may have travelled here from another cgroup, or another machine.
+    return mask | found & (hardware.cgroup.cpus or found)
+
+
+def open_live() -> Source:
+    files, env, mask = Files(LiveRoot(), Notices()), dict(os.environ), current_cpus()
+    hardware = SysfsHardware(files, running_on=mask)
+    context = Context(env, starting_cpus(mask, env, hardware), read_status(files)[1], live=True)
+    return Source(hardware, context, files.notices, "live")
+
+
+def open_path(path: str) -> Source:
+    if os.path.isdir(path):
+        return open_tree(Folder(_machine_folder(path)), path)
+    from topomap.formats.files import read_file
+
+    data = read_file(path, FILE_LIMIT)
+    from topomap.formats.safexml import is_xml
+
+    if is_xml(data):
+        return _open_hwloc(data, path)
+    from topomap.formats.archive import is_archive, read_archive
+
+    if is_archive(data):
+        return open_tree(read_archive(data, path), path)
+    what = "empty" if not data else "not a tar archive (gzip, bzip2, xz or plain) or hwloc XML"
+    raise FormatError(f"{path} is {what}")
+
+
+def _machine_folder(path: str) -> str:
+    """The folder that holds sys/: `path`, or the only one below it that does."""
+    try:
+        if not os.path.lexists(os.path.join(path, "sys")):
+            below = [
+                entry.path for entry in os.scandir(path) if entry.is_dir(follow_symlinks=False)
+            ]
+            roots = [folder for folder in below if os.path.lexists(os.path.join(folder, "sys"))]
+            if len(roots) == 1:
+                return roots[0]
+    except OSError as error:
+        raise FormatError(f"cannot read {path}: {error.strerror}") from None
+    return path
+
+
+def open_tree(tree: Tree, name: str) -> Source:
+    files = Files(tree, Notices())
+    try:
+        return _open_recording(files) if files.exists("topomap.json") else _open_copy(files)
+    except FormatError as error:
+        raise FormatError(f"{name}: {error}") from None
+
+
+def _open_copy(files: Files) -> Source:
+    hardware = SysfsHardware(files)
+    cpus, nodes = read_status(files)
+    context = Context({}, cpus or hardware.cgroup.cpus, nodes or hardware.cgroup.nodes)
+    return Source(hardware, context, files.notices)
+
+
+def _open_recording(files: Files) -> Source:
+    from topomap.formats.manifest import MANIFEST, decode_manifest
+
+    try:
+        manifest = decode_manifest(files.tree.read(MANIFEST))
+    except OSError as error:
+        raise FormatError(f"cannot read its {MANIFEST}: {error.strerror}") from None
+    files.tree.unreadable.update(manifest.unreadable)
+    return Source(
+        SysfsHardware(files, withheld=manifest.withheld),
+        Context(manifest.env, manifest.allowed_cpus, manifest.allowed_nodes),
+        files.notices,
+        manifest.origin,
+        manifest.answers,
+        manifest.overrides,
+        manifest.setup,
+    )
+
+
+def _open_hwloc(data: bytes, path: str) -> Source:
+    from topomap.formats.hwloc_read import read_hwloc
+    from topomap.formats.safexml import parse_xml
+
+    root, notices = parse_xml(data, path), Notices()
+    try:
+        hardware = read_hwloc(root, notices)
+    except FormatError as error:
+        raise FormatError(f"{path}: {error}") from None
+    context = Context({}, hardware.allowed_cpus, hardware.allowed_nodes)
+    answers = (hardware.opencl_answer,) if hardware.opencl_answer else ()
+    return Source(hardware, context, notices, answers=answers)

@@ -1,0 +1,217 @@
+"""The I/O half of lstopo's XML: PCI devices, their names in each runtime, and GPU links."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+from xml.etree.ElementTree import Element
+
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import Notices, printable, quoted
+from topomap.model.gpus import classify
+from topomap.model.parts import AMD, NVIDIA, KernelName, Link, NumaNode, PciDevice, PeerLink, nearby
+from topomap.model.reader import Answer, Driver, Slot, Unit
+
+_PCI_TYPE = re.compile(r"\s*([0-9a-f]{4}) \[([0-9a-f]{4}):([0-9a-f]{4})\]", re.IGNORECASE)
+_RUNTIME_NAME = re.compile(r"(cuda|nvml|rsmi|opencl\d{1,2}d)(\d{1,3})")
+
+
+def infos(element: Element) -> dict[str, str]:
+    pairs = ((info.get("name", ""), info.get("value", "")) for info in element.findall("info"))
+    return {name: printable(value.strip()) for name, value in pairs}
+
+
+def matrix(element: Element) -> dict[tuple[str, str], int]:
+    """A distances element's values, by pair of indexes."""
+
+    def words(tag: str) -> list[str]:
+        return [word for part in element.findall(tag) for word in (part.text or "").split()]
+
+    indexes = [word.rpartition(":")[2] for word in words("indexes")]
+    values = [int(word) for word in words("u64values")]
+    if len(values) != len(indexes) ** 2:
+        raise ValueError("a distance matrix is not square")
+    return dict(zip(itertools.product(indexes, indexes), values, strict=True))
+
+
+class IoTree:
+    def __init__(
+        self,
+        root: Element,
+        machine: Element,
+        online: CpuSet,
+        nodes: Sequence[NumaNode],
+        notices: Notices,
+    ) -> None:
+        self.devices: dict[PciAddress, PciDevice] = {}
+        self.links: dict[PciAddress, Link] = {}
+        self.models: dict[PciAddress, str] = {}
+        self.kernel_names: list[KernelName] = []
+        self._root, self._online, self._nodes, self._notices = root, online, nodes, notices
+        self._is_v3 = root.get("version", "").startswith("3")
+        # For each runtime: its numbers, with their devices and notes.
+        self._runtimes: dict[str, dict[int, tuple[PciAddress | None, dict[str, str]]]] = {}
+        self._owners: dict[str, PciAddress] = {}  # by gp_index
+        self._walk(machine, online, None, None)
+
+    def _walk(
+        self, element: Element, cpus: CpuSet, host: str | None, pci: PciAddress | None
+    ) -> None:
+        kind = element.get("type")
+        if "cpuset" in element.attrib:
+            cpus = CpuSet.from_mask(element.attrib["cpuset"]) & self._online
+        elif kind in ("Bridge", "PCIDev") and "pci_busid" in element.attrib:
+            pci = self._add_pci(element, cpus, host, pci)
+            host = self.devices[pci].root
+        elif kind == "Bridge" and (
+            buses := re.match(r"(\w+):\[(\w+)", element.get("bridge_pci", ""))
+        ):
+            host = f"pci{int(buses[1], 16):04x}:{int(buses[2], 16):02x}"
+        elif kind == "OSDev":
+            self._add_name(element, pci)
+        if pci:
+            self._owners[element.get("gp_index", "")] = pci
+        for child in element.findall("object"):
+            self._walk(child, cpus, host, pci)
+
+    def _add_pci(
+        self, element: Element, cpus: CpuSet, host: str | None, parent: PciAddress | None
+    ) -> PciAddress:
+        address = PciAddress(element.attrib["pci_busid"])
+        if address in self.devices:
+            self._notices.add("duplicate-address", f"{address} appears twice; the first is used")
+            return address
+        if not (ids := _PCI_TYPE.match(element.attrib["pci_type"])):
+            raise ValueError(f"{quoted(element.attrib['pci_type'])} is not a pci_type")
+        class_id, vendor, device = (int(field, 16) for field in ids.groups())
+        host = host or f"pci{address.domain:04x}:{address.bus:02x}"
+        place = nearby(cpus, self._online, self._nodes)
+        self.devices[address] = PciDevice(address, parent, host, class_id, vendor, device, *place)
+        if 0 < (speed := float(element.get("pci_link_speed", 0))) < 1e6:
+            self.links[address] = Link(recorded_bandwidth=speed)
+        if model := infos(element).get("PCIDevice"):
+            self.models[address] = model
+        return address
+
+    def _add_name(self, element: Element, pci: PciAddress | None) -> None:
+        name, info = printable(element.get("name", "")), infos(element)
+        if match := _RUNTIME_NAME.fullmatch(name):
+            # hwloc misreads NVIDIA's slot number, and so can hang a name on the wrong device.
+            if pci and classify(self.devices[pci]) is None:
+                self._notices.add(
+                    "opencl-unmatched", f"the file puts {name} on {pci}, which is no GPU"
+                )
+                pci = None
+            self._runtimes.setdefault(match[1], {})[int(match[2])] = pci, info
+            if pci and info.get("GPUModel") and not name.startswith("opencl"):
+                self.models[pci] = info["GPUModel"]
+        elif pci and name and (kind := self._name_kind(name, int(element.get("osdev_type", -1)))):
+            up = info["Port1State"] == "4" if "Port1State" in info else None  # 4 is ACTIVE
+            self.kernel_names.append(KernelName(name, kind, pci, up))
+
+    def _name_kind(self, name: str, code: int) -> str | None:
+        if re.fullmatch(r"(card|renderD)\d+", name):
+            return "drm"
+        if self._is_v3:  # a bit mask
+            return "rdma" if code & 32 else "net" if code & 16 else "storage" if code & 1 else None
+        return {0: "storage", 2: "net", 3: "rdma"}.get(code)
+
+    def _gpus(self, vendor: int) -> list[PciAddress]:
+        devices = self.devices.values()
+        return sorted(d.address for d in devices if d.vendor_id == vendor and classify(d) == "gpu")
+
+    def _numbered(
+        self, runtime: str, gpus: list[PciAddress]
+    ) -> list[tuple[PciAddress, dict[str, str]]]:
+        entries = sorted(self._runtimes.get(runtime, {}).items())
+        return [(address, info) for _, (address, info) in entries if address and address in gpus]
+
+    def nvidia(self) -> Driver:
+        gpus = self._gpus(NVIDIA)
+        uuids = {a: info.get("NVIDIAUUID") for a, info in self._numbered("nvml", gpus)}
+        order = [address for address, _ in self._numbered("cuda", gpus)]
+        ordered = sorted(order) == gpus
+        units = (Unit(Slot(a), uuids.get(a)) for a in (order if ordered else gpus))
+        return Driver(tuple(units), ordered)
+
+    def amd(self) -> Driver:
+        gpus = self._gpus(AMD)
+        entries = self._numbered("rsmi", gpus)
+        if unnumbered := set(gpus) - {address for address, _ in entries}:
+            entries = sorted([*entries, *((a, {}) for a in unnumbered)], key=lambda e: e[0])
+        addresses = [address for address, _ in entries]
+        units = []
+        for position, (address, info) in enumerate(entries):
+            part = addresses[:position].count(address) if addresses.count(address) > 1 else None
+            uuid = info.get("AMDUUID", "")
+            units.append(Unit(Slot(address, part), f"GPU-{uuid:0>16}" if uuid.strip("0") else None))
+        return Driver(tuple(units), ordered=True)
+
+    def opencl_answer(self) -> Answer | None:
+        """The OpenCL names, in the form of a driver's answer."""
+        found = {int(k[6:-1]): v for k, v in self._runtimes.items() if k.startswith("opencl")}
+        platforms = []
+        for number in range(max(found, default=-1) + 1):
+            entries = found.get(number, {})
+            notes = next((info for _, info in entries.values()), {})
+            devices = [{"index": n, **_cl_device(*entry)} for n, entry in sorted(entries.items())]
+            name = notes.get("OpenCLPlatformName", "")
+            platforms.append({"name": name, "vendor": "", "version": "", "devices": devices})
+        return Answer("opencl", {}, platforms) if platforms else None
+
+    def peer_links(self) -> tuple[PeerLink, ...]:
+        links: list[PeerLink] = []
+        for element in self._root:
+            if element.get("name") == "NVLinkBandwidth":
+                links += self._nvlinks(self._bandwidths(element))
+            elif element.get("name") == "XGMIBandwidth":
+                pairs = dict.fromkeys(map(frozenset, self._bandwidths(element)))
+                links += (PeerLink(ends, "xgmi") for ends in pairs)
+        return tuple(links)
+
+    def _bandwidths(self, element: Element) -> dict[tuple[PciAddress, PciAddress], int]:
+        ends = (
+            (self._owners.get(a), self._owners.get(b), v) for (a, b), v in matrix(element).items()
+        )
+        return {(a, b): value for a, b, value in ends if a and b and a != b and value > 0}
+
+    def _nvlinks(self, bandwidths: dict[tuple[PciAddress, PciAddress], int]) -> Iterator[PeerLink]:
+        gpus = self._gpus(NVIDIA)
+        fabric = dict.fromkeys(gpus, 0)  # each GPU's bandwidth to the NVSwitches
+        for (gpu, other), value in bandwidths.items():
+            if gpu in fabric and other not in fabric:
+                fabric[gpu] += value
+        for a, b in itertools.combinations(gpus, 2):
+            if total := bandwidths.get((a, b)) or min(fabric[a], fabric[b]):
+                # hwloc keeps only MB/s. A link gives 20,000 on Pascal (15xx) and 25,000 after it,
+                # until Blackwell (29xx on), where hwloc's figure depends on its version.
+                family = (self.devices[a].device_id or 0) >> 8
+                count, rest = divmod(total, 20_000 if family == 0x15 else 25_000)
+                yield PeerLink(
+                    frozenset((a, b)), "nvlink", None if rest or family >= 0x29 else count
+                )
+
+
+def _cl_device(address: PciAddress | None, info: dict[str, str]) -> dict[str, Any]:
+    name = info.get("GPUModel", "")
+    kind = {"GPU": "gpu", "CPU": "cpu"}.get(info.get("OpenCLDeviceType", "GPU"), "accelerator")
+    properties = {
+        "CL_DEVICE_NAME": name,
+        "CL_DEVICE_VENDOR": info.get("GPUVendor"),
+        "CL_DEVICE_TYPE": f"CL_DEVICE_TYPE_{kind.upper()}",
+        "CL_DEVICE_MAX_COMPUTE_UNITS": int(info.get("OpenCLComputeUnits", 0)),
+        "CL_DEVICE_GLOBAL_MEM_SIZE": int(
+            info.get("OpenCLGlobalMemorySize", "0").removesuffix("KiB")
+        )
+        << 10,
+    }
+    bus = (
+        {"hwloc": [address.domain, address.bus, address.device, address.function]}
+        if address
+        else {}
+    )
+    known = {key: value for key, value in properties.items() if value}
+    return {"name": name, "kind": kind, "bus": bus, "uuid": None, "properties": known}

@@ -1,0 +1,171 @@
+"""Reads lstopo's XML, in formats 1, 2 and 3."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from xml.etree.ElementTree import Element
+
+from topomap.formats.hwloc_io import IoTree, infos, matrix
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import FormatError, Notices, quoted
+from topomap.model.parts import MACHINE_CPU_LIMIT, Cache, Link, NumaNode, PciDevice
+from topomap.model.reader import Cgroup, Slot
+from topomap.sysfs.cpus import slower
+
+_CACHE_KINDS = {"0": "unified", "1": "data", "2": "instruction"}
+
+
+def read_hwloc(root: Element, notices: Notices) -> HwlocHardware:
+    if root.tag == "system":
+        raise FormatError("it is an NCCL topology, not a machine; give it to --locality")
+    machine = root.find("object")
+    if root.tag != "topology" or machine is None:
+        raise FormatError("it is XML, but not hwloc's: there is no <topology> with objects")
+    if root.get("version", "1").partition(".")[0] not in ("1", "2", "3"):
+        raise FormatError(f"hwloc format {quoted(root.attrib['version'])} is not one of 1, 2 and 3")
+    try:
+        return HwlocHardware(root, machine, notices)
+    except KeyError as error:
+        raise FormatError(f"an object lacks the attribute {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise FormatError(f"an object has a bad value: {error}") from None
+
+
+class HwlocHardware:
+    isolated = offline = CpuSet()
+    cgroup = Cgroup()
+
+    def __init__(self, root: Element, machine: Element, notices: Notices) -> None:
+        self._objects: dict[str, list[Element]] = {}
+        for element in machine.iter("object"):
+            self._objects.setdefault(element.attrib["type"], []).append(element)
+        self.online = CpuSet.from_mask(machine.attrib["cpuset"])
+        if "online_cpuset" in machine.attrib:  # format 1 lists offline CPUs too
+            self.online &= CpuSet.from_mask(machine.attrib["online_cpuset"])
+        if not self.online or max(self.online) >= MACHINE_CPU_LIMIT:
+            raise ValueError(f"a machine needs CPUs, numbered below {MACHINE_CPU_LIMIT}")
+        self.allowed_cpus = _limit(machine.get("allowed_cpuset"))
+        allowed_nodes = _limit(machine.get("allowed_nodeset"))
+        self.allowed_nodes = frozenset(allowed_nodes) if allowed_nodes else None
+
+        self.packages = _disjoint(map(self._cpus, self._of("Package", "Socket")))
+        singles = (CpuSet([cpu]) for cpu in self.online)
+        self.cores = _disjoint([*map(self._cpus, self._of("Core")), *singles])
+        self.caches = tuple(sorted(self._caches(), key=lambda c: (c.level, c.cpus.first, c.kind)))
+        self.l3 = _disjoint(cache.cpus for cache in self.caches if cache.level == 3)
+        self.efficiency = self._efficiency(root)
+        self.nodes = self._nodes(root, machine)
+
+        self._io = IoTree(root, machine, self.online, self.nodes, notices)
+        self.pci_classes = {address: pci.class_id for address, pci in self._io.devices.items()}
+        self.kernel_names = tuple(self._io.kernel_names)
+        self.nvidia, self.amd = self._io.nvidia(), self._io.amd()
+        self.peer_links = self._io.peer_links()
+        self.opencl_answer = self._io.opencl_answer()
+
+    def _of(self, *types: str) -> list[Element]:
+        return [element for kind in types for element in self._objects.get(kind, [])]
+
+    def _cpus(self, element: Element) -> CpuSet:
+        return CpuSet.from_mask(element.attrib["cpuset"]) & self.online
+
+    def _caches(self) -> Iterator[Cache]:
+        for element in self._of(*(t for t in self._objects if re.fullmatch(r"(L\di?)?Cache", t))):
+            if cpus := self._cpus(element):
+                level = int(element.get("depth") or element.attrib["type"][1])
+                kind = _CACHE_KINDS.get(element.get("cache_type", "0"), "unified")
+                yield Cache(level, kind, cpus, _bytes(element.get("cache_size")))
+
+    def _efficiency(self, root: Element) -> CpuSet:
+        kinds = {self._cpus(kind): infos(kind) for kind in root.iter("cpukind")}
+        types = {cpus: info.get("CoreType", "") for cpus, info in kinds.items()}
+        if any(types.values()):
+            small = (cpus for cpus, name in types.items() if name in ("IntelAtom", "IntelLowPower"))
+            return CpuSet().union(*small)
+        for key in ("LinuxCapacity", "FrequencyBaseMHz"):
+            ratings = {cpus: int(info.get(key, 0)) for cpus, info in kinds.items()}
+            if all(ratings.values()) and (slow := slower(ratings)):
+                return slow
+        return CpuSet()
+
+    def _nodes(self, root: Element, machine: Element) -> tuple[NumaNode, ...]:
+        elements = self._of("NUMANode")
+        if not elements:
+            size = _bytes(machine.get("local_memory"))
+            return (NumaNode(0, self.online, size, "ordinary", {0: 10}),)
+        ids = [int(element.attrib["os_index"]) for element in elements]
+        distances = _distances(root, ids)
+        sized = any("local_memory" in element.attrib for element in elements)
+
+        # hwloc gives a CPU-less node the CPUs of the object that it hangs from. The node that
+        # really has them is the plain one that is attached lowest.
+        def claim(pair: tuple[int, Element]) -> tuple[bool, int, int]:
+            special = pair[1].get("subtype", "DRAM") != "DRAM"
+            return special, len(self._cpus(pair[1])), pair[0]
+
+        nodes: dict[int, NumaNode] = {}
+        left = self.online
+        for number, element in sorted(zip(ids, elements, strict=True), key=claim):
+            near = self._cpus(element)
+            is_gpu = element.get("subtype") == "GPUMemory"
+            cpus = CpuSet() if is_gpu else near & left
+            left -= cpus
+            size = _bytes(element.get("local_memory")) or (0 if sized else None)
+            kind = "gpu" if is_gpu else "none" if size == 0 else "ordinary" if cpus else "special"
+            users = () if cpus else tuple(n.id for n in nodes.values() if n.cpus & near)
+            nodes[number] = NumaNode(number, cpus, size, kind, distances.get(number, {}), users)
+        return tuple(nodes[number] for number in sorted(nodes))
+
+    def pci_device(self, address: PciAddress) -> PciDevice:
+        return self._io.devices[address]
+
+    def link(self, address: PciAddress) -> Link:
+        return self._io.links.get(address, Link())
+
+    def model(self, address: PciAddress) -> str | None:
+        return self._io.models.get(address)
+
+    def driver(self, address: PciAddress) -> str | None:
+        return None
+
+    def interrupt_cpus(self, address: PciAddress) -> Mapping[int, CpuSet]:
+        return {}
+
+    def withheld(self, gpus: Collection[PciDevice]) -> frozenset[Slot]:
+        return frozenset()
+
+
+def _limit(mask: str | None) -> CpuSet | None:
+    return CpuSet.from_mask(mask) if mask and "..." not in mask else None
+
+
+def _bytes(text: str | None) -> int | None:
+    if not 0 <= (size := int(text or 0)) < 1 << 64:
+        raise ValueError(f"{quoted(text or '')} is not a size")
+    return size or None
+
+
+def _disjoint(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    kept, taken = [], CpuSet()
+    for group in groups:
+        if group and group.isdisjoint(taken):
+            kept.append(group)
+            taken |= group
+    return tuple(sorted(kept, key=lambda cpus: cpus.first))
+
+
+def _distances(root: Element, ids: list[int]) -> dict[int, dict[int, int]]:
+    rows: dict[int, dict[int, int]] = {}
+    for element in root.iter("distances2"):
+        if element.get("type") == "NUMANode" and element.get("name") in (None, "NUMALatency"):
+            for (origin, target), value in matrix(element).items():
+                rows.setdefault(int(origin), {})[int(target)] = value
+    for element in root.iter("distances"):  # format 1: relative, in the nodes' order
+        base = float(element.get("latency_base", 1))
+        values = [round(float(cell.attrib["value"]) * base) for cell in element.iter("latency")]
+        if len(values) == len(ids) ** 2:
+            cells = iter(values)
+            rows = {origin: {target: next(cells) for target in ids} for origin in ids}
+    return rows

@@ -1,0 +1,55 @@
+"""Writes the topology XML that NCCL_TOPO_FILE takes."""
+
+from __future__ import annotations
+
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from topomap.model.address import PciAddress
+from topomap.model.machine import Machine
+from topomap.model.parts import PciDevice
+from topomap.model.paths import upstream
+from topomap.model.selectors import listing
+
+
+def nccl_xml(machine: Machine) -> str:
+    system = Element("system", version="1")
+    homes = {
+        node.id: SubElement(system, "cpu", numaid=str(node.id), affinity=node.cpus.to_mask())
+        for node in machine.numa_nodes
+        if node.cpus
+    }
+    gpus = {gpu.pci for gpu in machine.gpus}
+    switches: dict[tuple[int, PciAddress], Element] = {}
+    lost = []
+    for device in machine.pci:
+        if device.address not in gpus and not device.is_network:
+            continue
+        if not device.numa_nodes:
+            lost.append(str(device.address))
+            continue
+        node = device.numa_nodes[0]  # NCCL gives a device one node
+        parent = homes[node]
+        # NCCL draws a switch as its upstream port alone, and leaves out root ports.
+        for port in reversed(upstream(machine.reader, device.address)[2:-1:2]):
+            if (node, port.address) not in switches:
+                switches[node, port.address] = _pci(machine, parent, port)
+            parent = switches[node, port.address]
+        _pci(machine, parent, device)
+    if lost:
+        message = f"{listing(lost, 3)} are left out, since their locality is unknown"
+        machine.reader.notices.add("left-out", message)
+    indent(system)  # with spaces and no declaration: NCCL's own parser takes nothing else
+    return tostring(system, encoding="unicode").replace(" />", "/>")
+
+
+def _pci(machine: Machine, parent: Element, device: PciDevice) -> Element:
+    element = SubElement(parent, "pci", busid=str(device.address))
+    element.set("class", f"0x{device.class_id:04x}00")
+    for name, value in (("vendor", device.vendor_id), ("device", device.device_id)):
+        if value is not None:
+            element.set(name, f"0x{value:04x}")
+    link = machine.link(device.address)
+    if link.max_speed and link.max_width:  # NCCL reads what is left out from sysfs
+        element.set("link_speed", f"{link.max_speed:.1f} GT/s PCIe")
+        element.set("link_width", str(link.max_width))
+    return element

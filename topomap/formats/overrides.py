@@ -1,0 +1,99 @@
+"""Locality overrides: our TOML file, or the NCCL topology XML that clouds publish."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from topomap.formats.files import read_file
+from topomap.formats.safexml import is_xml, parse_xml
+from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import FormatError, ParseError, quoted
+
+FORMAT = 1
+SIZE_LIMIT = 1 << 20
+_EXAMPLE = '[devices] and then lines such as "0000:41:00.0" = { node = 1 }'
+
+
+class Override(NamedTuple):
+    """Where a file says that a device is. NCCL's files can give both a node and CPUs."""
+
+    selector: str
+    nodes: tuple[int, ...] = ()
+    cpus: CpuSet | None = None
+
+
+def read_overrides(path: str) -> list[Override]:
+    data = read_file(path, SIZE_LIMIT)
+    root = parse_xml(data, path) if is_xml(data) else None
+    try:
+        return list(_from_toml(data) if root is None else _from_nccl(root))
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is not TOML: {error}; it takes {_EXAMPLE}") from None
+    except ValueError as error:
+        raise FormatError(f"{path}: {error}") from None
+
+
+def write_overrides(nodes: Mapping[PciAddress, int]) -> str:
+    lines = [f'"{address}" = {{ node = {node} }}\n' for address, node in nodes.items()]
+    return "".join(["[devices]\n", *lines])
+
+
+def _from_toml(data: bytes) -> Iterator[Override]:
+    document = _table(tomllib.loads(data.decode("utf-8-sig")), "the file", "format", "devices")
+    if document.get("format", FORMAT) != FORMAT:
+        raise ParseError(f"this topomap reads only format {FORMAT}")
+    devices = document.get("devices")
+    if not isinstance(devices, dict):
+        raise ParseError(f"it names no devices; it takes {_EXAMPLE}")
+    for selector, value in devices.items():
+        name = quoted(selector)
+        if selector.strip().lower().startswith(("cuda:", "hip:", "opencl")):
+            raise ParseError(f"{name} changes with the environment; use its PCI address or gpu:N")
+        entry = _table(value, name, "node", "cpus")
+        if len(entry) != 1:
+            raise ParseError(f"{name} needs either a node or cpus")
+        numbers = _numbers(entry.get("node", entry.get("cpus")), name)
+        yield (
+            Override(selector, tuple(numbers))
+            if "node" in entry
+            else Override(selector, (), numbers)
+        )
+
+
+def _table(value: object, name: str, *keys: str) -> dict[str, object]:
+    if not isinstance(value, dict):
+        raise ParseError(f'{name} needs {{ node = 1 }} or {{ cpus = "16-31" }}')
+    table = {key.strip().lower(): item for key, item in value.items()}
+    if len(table) < len(value):
+        raise ParseError(f"{name} has the same key twice")
+    for key in table.keys() - keys:
+        raise ParseError(f"{name} has an unknown key {quoted(key)}; it takes {' or '.join(keys)}")
+    return table
+
+
+def _numbers(value: object, name: str) -> CpuSet:
+    """Read 1, "0-3" or [0, 1]."""
+    numbers = CpuSet(",".join(map(str, value if isinstance(value, list) else [value])))
+    if not numbers:
+        raise ParseError(f"{name} is given an empty list")
+    return numbers
+
+
+def _from_nccl(root: Element) -> Iterator[Override]:
+    if root.tag != "system" or root.find("cpu") is None:
+        raise ParseError("it is XML, but not an NCCL topology: there is no <system> with a <cpu>")
+    for cpu in root.findall("cpu"):
+        number = cpu.get("numaid", "-1").strip()
+        nodes = () if number == "-1" else tuple(CpuSet(number))
+        cpus = CpuSet.from_mask(cpu.get("affinity", "")) or None
+        for pci in cpu.iter("pci"):
+            # Switches are left out: the files for VMs invent theirs.
+            is_switch = pci.find("pci") is not None or pci.get("class", "").startswith("0x0604")
+            if not is_switch and (nodes or cpus):
+                yield Override(str(PciAddress(pci.get("busid", ""))), nodes, cpus)

@@ -1,0 +1,180 @@
+"""Copies a fixed list of paths out of a tree, leaving behind what identifies the machine.
+
+The list goes beyond what is read today, so that hwloc and later releases find what they need.
+"""
+
+from __future__ import annotations
+
+import errno
+import posixpath
+import re
+from collections.abc import Callable, Iterator
+
+from topomap.formats.pseudonyms import Pseudonyms
+from topomap.model.address import as_address
+from topomap.sysfs import cgroup, pci
+from topomap.sysfs.cpus import CPU
+from topomap.sysfs.files import Files
+from topomap.sysfs.kfd import NODES as KFD
+from topomap.sysfs.names import CLASSES
+from topomap.sysfs.numa import NODE
+from topomap.sysfs.nvidia import CAPABILITIES, GPUS
+from topomap.sysfs.tree import MemoryTree
+
+# In a folder's name, "#" stands for any number and "*" for any name.
+_FILES = {
+    CPU: "online offline present possible isolated nohz_full",
+    f"{CPU}/cpu#": "online cpu_capacity cpufreq/base_frequency cpufreq/cpuinfo_max_freq",
+    f"{CPU}/cpu#/topology": "physical_package_id core_id die_cpus cluster_cpus "
+    "thread_siblings thread_siblings_list core_cpus core_cpus_list "
+    "core_siblings core_siblings_list package_cpus package_cpus_list",
+    f"{CPU}/cpu#/cache/index#": "level type size coherency_line_size "
+    "shared_cpu_map shared_cpu_list",
+    "sys/devices": "cpu_core/cpus cpu_atom/cpus cpu_lowpower/cpus",
+    NODE: "online possible has_cpu has_memory has_normal_memory",
+    f"{NODE}/node#": "cpulist cpumap distance meminfo",
+    f"{NODE}/node#/hugepages/*": "nr_hugepages",
+    f"{NODE}/node#/access#/initiators": "read_bandwidth read_latency write_bandwidth write_latency",
+    f"{KFD}/#": "properties gpu_id name",
+    f"{KFD}/#/io_links/#": "properties",
+    f"{KFD}/#/p2p_links/#": "properties",
+    f"{KFD}/#/mem_banks/#": "properties",
+    f"{GPUS}/*": "numa_status",
+    "proc": "meminfo",
+}
+_FOLDERS = (
+    f"{CPU}/cpu#",
+    f"{CPU}/cpu#/topology",
+    f"{NODE}/node#",
+    f"{NODE}/node#/access#/initiators/node#",
+    f"{KFD}/#",
+    f"{GPUS}/*",
+    f"{CAPABILITIES}/gpu#/mig/gi#/ci#",
+)
+_PCI_FILES = (
+    "class vendor device subsystem_vendor subsystem_device revision irq driver_override "
+    "local_cpus local_cpulist numa_node max_link_speed power/runtime_status"
+)
+_NAME_FILES = {"": "operstate", "ports/#": "state rate link_layer"}
+# Only these lines are kept: others hold serial numbers on some machines.
+_LINES = {
+    "proc/cpuinfo": r"(processor|vendor_id|cpu family|model|model name)\s*:|$",
+    f"{GPUS}/*/information": r"(Model|GPU UUID|Bus Location|Device Minor|GPU Excluded)\s*:",
+}
+
+
+class Snapshot:
+    """The copy, as `tree`."""
+
+    def __init__(self, files: Files, pseudonyms: Pseudonyms) -> None:
+        self.tree = MemoryTree()
+        self._files = files
+        self._pseudonyms = pseudonyms
+        for pattern in _FOLDERS:
+            for folder in self._expand(pattern):
+                self.tree.add_folder(folder)
+        for pattern, names in _FILES.items():
+            self._copy_all(pattern, names)
+        for pattern, wanted in _LINES.items():
+            for path in self._expand(pattern):
+                self._copy(path, keep=re.compile(wanted).match)
+        self._copy_pci()
+        self._copy_names()
+        self._copy_cgroups()
+
+    def _expand(self, pattern: str, base: str = "") -> Iterator[str]:
+        head, _, tail = pattern.partition("/")
+        if head.endswith("#"):
+            names = [f"{head[:-1]}{n}" for n in self._files.numbered(base, head[:-1])]
+        else:
+            names = self._files.list(base) if head == "*" else [head]
+        for name in names:
+            path = posixpath.join(base, name).rstrip("/")
+            if tail:
+                yield from self._expand(tail, path)
+            elif self._files.exists(path):
+                yield path
+
+    def _copy_all(self, pattern: str, names: str, base: str = "") -> None:
+        for folder in self._expand(pattern, base):
+            for name in names.split():
+                self._copy(f"{folder}/{name}")
+
+    def _copy(
+        self, path: str, to: str = "", keep: Callable[[str], object] = lambda _: True
+    ) -> None:
+        try:
+            text = self._files.tree.read(path).decode(errors="replace")
+        except (FileNotFoundError, NotADirectoryError):
+            return
+        except OSError as error:
+            self.tree.add_unreadable(self._pseudonyms.text(to or path), error.errno or errno.EIO)
+        else:
+            kept = "".join(filter(keep, text.splitlines(keepends=True)))
+            self.tree.add_file(
+                self._pseudonyms.text(to or path), self._pseudonyms.text(kept).encode()
+            )
+
+    def _copy_link(self, path: str) -> str | None:
+        """Copy a link to a folder, or a folder that stands in for one. Returns the real path."""
+        real = self._files.resolve(path)
+        if not real or not real.startswith("sys/"):
+            return None
+        source, target = self._pseudonyms.text(path), self._pseudonyms.text(real)
+        if real != path:
+            relative = posixpath.relpath(f"/{target}", f"/{posixpath.dirname(source)}")
+            self.tree.add_link(source, relative)
+        elif not self._files.exists(path):
+            return None
+        self.tree.add_folder(target)
+        return real
+
+    def _copy_pci(self) -> None:
+        for name in self._files.list(pci.PCI):
+            address = as_address(name)
+            if not address or not (folder := self._copy_link(f"{pci.PCI}/{name}")):
+                continue
+            self._copy_all("", _PCI_FILES, folder)
+            if not pci.is_asleep(self._files, address):
+                self._copy_all("", " ".join(pci.WAKING_ATTRIBUTES), folder)
+            for link in ("driver", "physfn"):
+                self._copy_link(f"{folder}/{link}")
+            if (self._files.get(f"{folder}/class", str) or "").startswith(("0x03", "0x12")):
+                for irq in self._files.numbered(f"{folder}/msi_irqs"):
+                    self._copy(f"{folder}/msi_irqs/{irq}")
+                for irq in pci.read_interrupts(self._files, address):
+                    self._copy_all(f"proc/irq/{irq}", "effective_affinity_list smp_affinity_list")
+
+    def _copy_names(self) -> None:
+        for kind, (_, pattern) in CLASSES.items():
+            for name in self._files.list(f"sys/class/{kind}"):
+                path = f"sys/class/{kind}/{name}"
+                # Virtual interfaces, which are often named after containers, stay behind.
+                on_pci = pci.owner(self._files, path) and re.fullmatch(pattern, name)
+                if on_pci and (folder := self._copy_link(path)):
+                    self._copy_link(f"{folder}/device")
+                    for below, names in _NAME_FILES.items():
+                        self._copy_all(below, names, folder)
+
+    def _copy_cgroups(self) -> None:
+        """Copy the process's cpuset and cpu groups, renamed, to their usual mount points."""
+        groups: dict[str, None] = {}
+        mounts: dict[str, None] = {}
+        names = (*cgroup.CPU_FILES, *cgroup.NODE_FILES, *cgroup.QUOTA_FILES, "cgroup.controllers")
+        for controller, hierarchy in cgroup.read_hierarchies(self._files).items():
+            unified = hierarchy.mount.kind == "cgroup2"
+            point = "sys/fs/cgroup" if unified else f"sys/fs/cgroup/{controller}"
+            group = [self._pseudonyms.group(part) for part in hierarchy.group]
+            copy = cgroup.Hierarchy(hierarchy.mount._replace(path=point), group)
+            for source, target in zip(hierarchy.folders, copy.folders, strict=True):
+                for name in names:
+                    self._copy(f"{source}/{name}", f"{target}/{name}")
+            path = "/" + "/".join(group)
+            groups[f"0::{path}\n" if unified else f"1:{controller}:{path}\n"] = None
+            bare = self._files.exists(f"{hierarchy.mount.path}/cpus")
+            options = "cgroup2 rw" if unified else f"cgroup rw,{controller}" + ",noprefix" * bare
+            mounts[f"cgroup /{point} {options} 0 0\n"] = None
+            if controller == "cpuset":
+                self.tree.add_file("proc/self/cpuset", f"{path}\n".encode())
+        self.tree.add_file("proc/self/cgroup", "".join(groups).encode())
+        self.tree.add_file("proc/mounts", "".join(mounts).encode())

@@ -1,0 +1,62 @@
+"""The kernel's memory-policy calls, which neither Python nor the C library wraps."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import sys
+from collections.abc import Iterable
+
+from topomap.sysfs.tree import os_error
+
+DEFAULT, PREFERRED, BIND, INTERLEAVE, PREFERRED_MANY = 0, 1, 2, 3, 5
+
+_GENERIC = {"set_mempolicy": 237, "get_mempolicy": 236, "migrate_pages": 238}
+_POWER = {"set_mempolicy": 261, "get_mempolicy": 260, "migrate_pages": 258}
+SYSCALLS = {
+    "x86_64": {"set_mempolicy": 238, "get_mempolicy": 239, "migrate_pages": 256},
+    "aarch64": _GENERIC,
+    "riscv64": _GENERIC,
+    "ppc64le": _POWER,
+    "ppc64": _POWER,
+}
+
+_NODES = 1024  # the most that Linux can be built for
+_Mask = ctypes.c_uint64 * (_NODES // 64)
+_MAXNODE = _NODES + 1  # the kernel reads one bit fewer than it is told
+
+
+def get_policy() -> tuple[int, tuple[int, ...]]:
+    """The calling thread's mode, flags included, and its nodes."""
+    mode, mask = ctypes.c_int(), _Mask()
+    _call("get_mempolicy", ctypes.byref(mode), mask, _MAXNODE, 0, 0)
+    return mode.value, tuple(n for n in range(_NODES) if mask[n // 64] >> n % 64 & 1)
+
+
+def set_policy(mode: int, nodes: Iterable[int]) -> None:
+    _call("set_mempolicy", mode, _mask(nodes), _MAXNODE)
+
+
+def migrate_pages(pid: int, sources: Iterable[int], targets: Iterable[int]) -> int:
+    """Move a process's pages. Returns how many could not be moved."""
+    return _call("migrate_pages", pid, _MAXNODE, _mask(sources), _mask(targets))
+
+
+def _mask(nodes: Iterable[int]) -> ctypes.Array[ctypes.c_uint64]:
+    mask = _Mask()
+    for node in nodes:
+        mask[node // 64] |= 1 << node % 64
+    return mask
+
+
+def _call(name: str, *arguments: object) -> int:
+    # A 32-bit Python on a 64-bit kernel would need other numbers.
+    numbers = SYSCALLS.get(os.uname().machine) if sys.maxsize > 1 << 32 else None
+    if not numbers or sys.platform != "linux":
+        raise os_error(errno.ENOSYS)
+    values = [ctypes.c_long(a) if isinstance(a, int) else a for a in (numbers[name], *arguments)]
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*values)
+    if result < 0:
+        raise os_error(ctypes.get_errno())
+    return result

@@ -1,0 +1,101 @@
+"""Asks NVIDIA's libraries, in this process, what sysfs cannot say."""
+
+from __future__ import annotations
+
+import ctypes
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_CUDA_ERROR_NO_DEVICE = 100
+_NVLINK_DEVICE_TYPE_SWITCH = 2
+
+
+def cuda_devices() -> list[dict[str, object]]:
+    """CUDA's devices in its own order. This makes no context, and so takes no GPU memory."""
+    cuda = ctypes.CDLL("libcuda.so.1")
+
+    def check(status: int) -> None:
+        if status:
+            raise RuntimeError(f"CUDA gave error {status}")
+
+    if (status := cuda.cuInit(0)) == _CUDA_ERROR_NO_DEVICE:
+        return []
+    check(status)
+    count, device = ctypes.c_int(), ctypes.c_int()
+    check(cuda.cuDeviceGetCount(ctypes.byref(count)))
+    # Only the second version, from CUDA 11.4, tells MIG instances apart.
+    get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
+    devices: list[dict[str, object]] = []
+    for ordinal in range(count.value):
+        address, identity = ctypes.create_string_buffer(32), ctypes.create_string_buffer(16)
+        check(cuda.cuDeviceGet(ctypes.byref(device), ordinal))
+        check(cuda.cuDeviceGetPCIBusId(address, len(address), device))
+        check(get_uuid(identity, device))
+        devices.append({"pci": address.value.decode(), "uuid": str(uuid.UUID(bytes=identity.raw))})
+    return devices
+
+
+class _Nvml:
+    def __init__(self) -> None:
+        try:
+            import pynvml
+        except ImportError:
+            raise RuntimeError("nvidia-ml-py, the 'nvml' extra, is not installed") from None
+        pynvml.nvmlInit()
+        self.library = pynvml
+
+    def get(self, name: str, *arguments: object) -> Any:
+        """The result of nvmlDeviceGet<name>, or None where that is unsupported or refused."""
+        try:
+            return getattr(self.library, f"nvmlDeviceGet{name}")(*arguments)
+        except self.library.NVMLError:
+            return None
+
+    def gpus(self) -> Iterator[tuple[str, object]]:
+        for index in range(self.get("Count") or 0):
+            if (gpu := self.get("HandleByIndex", index)) and (info := self.get("PciInfo", gpu)):
+                yield info.busId, gpu
+
+    def instances(self, gpu: object) -> Iterator[dict[str, str]]:
+        for index in range(self.get("MaxMigDeviceCount", gpu) or 0):
+            if (mig := self.get("MigDeviceHandleByIndex", gpu, index)) and self.get("UUID", mig):
+                ids = f"{self.get('GpuInstanceId', mig)}/{self.get('ComputeInstanceId', mig)}"
+                yield {"uuid": self.get("UUID", mig), "instance": ids}
+
+    def nvlinks(self, gpu: object) -> Iterator[str]:
+        """The far end of each active link: an address, or "switch"."""
+        for link in range(self.library.NVML_NVLINK_MAX_LINKS):
+            if not self.get("NvLinkState", gpu, link):
+                continue
+            if self.get("NvLinkRemoteDeviceType", gpu, link) == _NVLINK_DEVICE_TYPE_SWITCH:
+                yield "switch"
+            elif remote := self.get("NvLinkRemotePciInfo", gpu, link):
+                yield remote.busId
+
+
+def nvml_devices() -> list[dict[str, object]]:
+    nvml = _Nvml()
+    return [
+        {"pci": address, "mig": list(nvml.instances(gpu)), "nvlinks": list(nvml.nvlinks(gpu))}
+        for address, gpu in nvml.gpus()
+    ]
+
+
+def nvml_processes() -> list[dict[str, object]]:
+    nvml = _Nvml()
+
+    def pids(gpu: object) -> list[int]:
+        lists = (
+            nvml.get(f"{k}RunningProcesses", gpu) for k in ("Compute", "Graphics", "MPSCompute")
+        )
+        return [process.pid for processes in lists for process in processes or ()]
+
+    return [{"pci": address, "pids": pids(gpu)} for address, gpu in nvml.gpus()]
+
+
+QUESTIONS: dict[str, Callable[[], object]] = {
+    "cuda": cuda_devices,
+    "nvml": nvml_devices,
+    "nvml-processes": nvml_processes,
+}

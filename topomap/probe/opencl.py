@@ -1,0 +1,148 @@
+"""Asks OpenCL, in this process, what each device is and where it sits."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import struct
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import pyopencl as cl
+
+from topomap.model.opencl import Property
+
+_PCI_BUS_INFO_KHR = 0x410F
+_UUID_KHR = 0x106A
+_TOPOLOGY_TYPE_PCIE_AMD = 1
+_PLATFORM_NOT_FOUND_KHR = -1001
+
+
+def _flags(prefix: str, *names: str) -> Callable[[int], list[str]]:
+    return lambda bits: [prefix + name for bit, name in enumerate(names) if bits >> bit & 1]
+
+
+_TYPES = _flags("CL_DEVICE_TYPE_", "DEFAULT", "CPU", "GPU", "ACCELERATOR", "CUSTOM")
+_PARTITIONS = {0x1086: "EQUALLY", 0x1087: "BY_COUNTS", 0x1088: "BY_AFFINITY_DOMAIN"}
+_CACHES = ("L4_CACHE", "L3_CACHE", "L2_CACHE", "L1_CACHE")
+_VECTORS = ("CHAR", "SHORT", "INT", "LONG", "FLOAT", "DOUBLE", "HALF")
+
+# Each CL_DEVICE_ property, and how it becomes JSON. Constants are spelt as in `clinfo --raw`.
+_PROPERTIES: dict[str, Callable[[Any], Property]] = {
+    "NAME": str,
+    "VENDOR": str,
+    "VENDOR_ID": int,
+    "VERSION": str,
+    "TYPE": lambda bits: " | ".join(_TYPES(bits)),
+    "OPENCL_C_VERSION": str,
+    "MAX_COMPUTE_UNITS": int,
+    "GLOBAL_MEM_SIZE": int,
+    "MAX_MEM_ALLOC_SIZE": int,
+    "HOST_UNIFIED_MEMORY": bool,
+    "LOCAL_MEM_SIZE": int,
+    "LOCAL_MEM_TYPE": lambda value: {1: "CL_LOCAL", 2: "CL_GLOBAL"}.get(value, "CL_NONE"),
+    "MAX_WORK_GROUP_SIZE": int,
+    "MAX_CONSTANT_BUFFER_SIZE": int,
+    "ENDIAN_LITTLE": bool,
+    "MAX_WORK_ITEM_DIMENSIONS": int,
+    "MAX_WORK_ITEM_SIZES": list,
+    **{f"PREFERRED_VECTOR_WIDTH_{name}": int for name in _VECTORS},
+    "QUEUE_PROPERTIES": _flags("CL_QUEUE_", "OUT_OF_ORDER_EXEC_MODE_ENABLE", "PROFILING_ENABLE"),
+    "PARTITION_MAX_SUB_DEVICES": int,
+    "PARTITION_PROPERTIES": lambda values: [
+        f"CL_DEVICE_PARTITION_{_PARTITIONS[value]}" for value in values if value in _PARTITIONS
+    ],
+    "PARTITION_AFFINITY_DOMAIN": lambda values: _flags(
+        "CL_DEVICE_AFFINITY_DOMAIN_", "NUMA", *_CACHES, "NEXT_PARTITIONABLE"
+    )(sum(values)),
+    "EXTENSIONS": str,
+}
+
+
+def list_devices() -> list[tuple[cl.Platform, list[cl.Device]]]:
+    """Every platform with its devices, in pyopencl's order."""
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        if error.code != _PLATFORM_NOT_FOUND_KHR:
+            raise
+        platforms = []
+    return [(platform, _devices_of(platform)) for platform in platforms]
+
+
+def _devices_of(platform: cl.Platform) -> list[cl.Device]:
+    try:
+        return list(platform.get_devices())
+    except cl.Error:
+        return []
+
+
+def describe_platforms() -> list[dict[str, object]]:
+    return [
+        {
+            "name": _ask(platform, cl.platform_info.NAME) or "",
+            "vendor": _ask(platform, cl.platform_info.VENDOR) or "",
+            "version": _ask(platform, cl.platform_info.VERSION) or "",
+            "devices": [_describe(device) for device in devices],
+        }
+        for platform, devices in list_devices()
+    ]
+
+
+def _describe(device: cl.Device) -> dict[str, object]:
+    properties = {
+        f"CL_DEVICE_{name}": convert(value)
+        for name, convert in _PROPERTIES.items()
+        if (value := _ask(device, getattr(cl.device_info, name))) is not None
+    }
+    if (version := _ask(device, cl.device_info.DRIVER_VERSION)) is not None:
+        properties["CL_DRIVER_VERSION"] = version
+    types = str(properties.get("CL_DEVICE_TYPE"))
+    identity = _ask_khronos(device, _UUID_KHR, 16)
+    return {
+        "name": properties.get("CL_DEVICE_NAME", ""),
+        "kind": "gpu" if "GPU" in types else "cpu" if "CPU" in types else "accelerator",
+        "bus": _bus(device),
+        "uuid": str(uuid.UUID(bytes=identity)) if identity and any(identity) else None,
+        "properties": properties,
+    }
+
+
+def _bus(device: cl.Device) -> dict[str, list[int]]:
+    info = cl.device_info
+    bus = {}
+    if khr := _ask_khronos(device, _PCI_BUS_INFO_KHR, 16):
+        bus["khr"] = list(struct.unpack("4I", khr))
+    amd = _ask(device, info.TOPOLOGY_AMD)
+    if amd is not None and amd.type == _TOPOLOGY_TYPE_PCIE_AMD:
+        bus["amd"] = [field & 0xFF for field in (amd.bus, amd.device, amd.function)]  # signed
+    queries = (info.PCI_BUS_ID_NV, info.PCI_SLOT_ID_NV, info.PCI_DOMAIN_ID_NV)
+    nv = [_ask(device, query) for query in queries]
+    if None not in nv[:2]:
+        bus["nv"] = [field for field in nv if field is not None]  # old drivers lack the domain
+    return bus
+
+
+def _ask(subject: Any, query: int) -> Any:
+    try:
+        return subject.get_info(query)
+    except (cl.Error, UnicodeDecodeError):
+        return None
+
+
+def _ask_khronos(device: cl.Device, query: int, size: int) -> bytes | None:
+    """pyopencl refuses these queries itself, without asking the driver."""
+    answer = ctypes.create_string_buffer(size)
+    written = ctypes.c_size_t(size)
+    status = _get_device_info()(device.int_ptr, query, size, answer, ctypes.byref(written))
+    return answer.raw if status == 0 and written.value == size else None
+
+
+@functools.cache
+def _get_device_info() -> Any:
+    # The wheel bundles a loader of its own, which only its extension module leads to.
+    function = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
+    pointer = ctypes.c_void_p
+    function.argtypes = [pointer, ctypes.c_uint32, ctypes.c_size_t, pointer, pointer]
+    return function

@@ -1,0 +1,60 @@
+"""Looks at how this machine's software is set up, without loading a driver."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+
+from topomap.model.parts import AMD, INTEL, NVIDIA
+from topomap.model.reader import HostSetup
+from topomap.probe import mempolicy
+
+OPENCL_LIBRARIES = {
+    "libnvidia-opencl.so.1": NVIDIA,
+    "libamdocl64.so": AMD,
+    "libigdrcl.so": INTEL,
+}
+_LIBRARY_FOLDERS = (
+    "/usr/lib",
+    "/usr/lib64",
+    "/usr/lib/*-linux-gnu",
+    "/usr/lib*/intel-opencl",
+    "/usr/lib/*-linux-gnu/intel-opencl",
+    "/usr/local/nvidia/lib64",
+    "/opt/rocm*/lib",
+)
+
+
+def read_host_setup(env: Mapping[str, str]) -> HostSetup:
+    folders = [*filter(None, env.get("LD_LIBRARY_PATH", "").split(":")), *_LIBRARY_FOLDERS]
+    installed = [
+        name for name in OPENCL_LIBRARIES if any(glob.glob(f"{f}/{name}") for f in folders)
+    ]
+    chosen = env.get("OCL_ICD_VENDORS", "")
+    named = env.get("OCL_ICD_FILENAMES", "").split(":")
+    folder = env.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors"
+    if os.path.isdir(chosen):
+        folder = chosen
+    else:  # one library, or one .icd file
+        named += _libraries([os.path.join(folder, chosen)]) if chosen.endswith(".icd") else [chosen]
+    # conda's loader reads the folder under its own prefix.
+    files = glob.glob(f"{glob.escape(folder)}/*.icd") or glob.glob(f"{sys.prefix}{folder}/*.icd")
+    try:
+        mempolicy.set_policy(*mempolicy.get_policy())  # sets what is already set
+        refusal = None
+    except OSError as error:
+        refusal = error.strerror
+    return HostSetup(tuple(installed), _names(_libraries(sorted(files))), _names(named), refusal)
+
+
+def _libraries(icd_files: Iterable[str]) -> Iterator[str]:
+    for path in icd_files:
+        with contextlib.suppress(OSError), open(path, errors="replace") as file:
+            yield file.readline().strip()
+
+
+def _names(libraries: Iterable[str]) -> tuple[str, ...]:
+    return tuple(os.path.basename(library) for library in libraries if library)
