@@ -1,0 +1,1 @@
+"""Applies placements: affinity, memory policy, exec and spawn, the pool."""

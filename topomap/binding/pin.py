@@ -1,0 +1,140 @@
+"""`pin` and `pinned`."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, Unpack
+
+from topomap.binding import affinity, state
+from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live
+from topomap.binding.memory import policy_restorer
+from topomap.discovery.load import load, locate
+from topomap.discovery.source import current_cpus
+from topomap.model.device import Device
+from topomap.model.errors import (
+    BindError,
+    FormatError,
+    Notices,
+    ParseError,
+    PlanError,
+    SelectorError,
+    TopomapWarning,
+)
+from topomap.model.machine import Machine
+from topomap.placement.launchers import Rank
+from topomap.placement.values import Options, Placement, PlanOptions, check_count
+
+if TYPE_CHECKING:
+    import pyopencl
+
+    Target = str | Device | pyopencl.Device
+
+
+class PinOptions(PlanOptions, total=False):
+    rank: int | None
+    size: int | None
+    workers: int | None
+    memory: str | None
+    rebind: bool
+    strict: bool
+    machine: Machine | None
+
+
+def pin(device: Target | None = None, **options: Unpack[PinOptions]) -> Placement:
+    """Move every thread of this process near its GPU, or near `device`.
+
+    Takes the keywords of `plan`, and:
+
+    rank, size  this worker's place among those on the machine, in place of the launcher's
+    memory      "preferred", "bind" or "interleave", for the calling thread
+    rebind      plan from the cgroup's CPUs, ignoring the mask that the launcher gave
+    strict      raise BindError in place of each TopomapWarning
+    machine     a live machine that is already loaded
+
+    The result's `applied` says whether the process was bound.
+    """
+    with contextlib.ExitStack() as undo:
+        placement = _pin(undo, device, dict(options), 3)
+        undo.pop_all()
+    return placement
+
+
+@contextlib.contextmanager
+def pinned(device: Target | None = None, **options: Unpack[PinOptions]) -> Iterator[Placement]:
+    """As `pin`, but masks, memory policy and variables are put back on leaving the block."""
+    with contextlib.ExitStack() as undo:
+        yield _pin(undo, device, dict(options), 4)
+
+
+def _pin(
+    undo: contextlib.ExitStack, device: Target | None, given: dict[str, Any], depth: int
+) -> Placement:
+    machine, strict = given.pop("machine", None), given.pop("strict", False)
+    request = _request(device, given)
+    machine = machine or load_for_binding()
+    job = decide(machine, request, set_threads=False)
+    notices = machine.reader.notices
+    try:
+        require_live(machine)
+    except BindError as error:
+        if not machine.is_live:
+            raise
+        notices = Notices()
+        notices.add("bind-failed", str(error))
+        job = job._replace(binds=False, memory=None)
+    if strict:
+        insist(notices)
+    _prepare_undo(undo, job)
+    placement = carry_out(job, notices)
+    if strict:
+        insist(notices)
+    warn(notices, depth + 1)
+    return placement
+
+
+def warn(notices: Notices, depth: int) -> None:
+    for notice in notices:
+        warnings.warn(notice.message, TopomapWarning, stacklevel=depth)
+
+
+def load_for_binding(**options: Any) -> Machine:
+    """`load`, except that a bad TOPOMAP_ variable costs a warning and not the job."""
+    try:
+        return load(**options)
+    except (FormatError, ParseError) as error:
+        ignored = dict.fromkeys(("TOPOMAP_LOCALITY", "TOPOMAP_DRIVER_TIMEOUT"))
+        options["env"] = ignored | (options.get("env") or {})
+        machine = load(**options)
+        machine.reader.notices.add("variable-ignored", f"a TOPOMAP_ variable is ignored: {error}")
+        return machine
+
+
+def _request(device: Target | None, given: dict[str, Any]) -> Request:
+    rank, size, workers = (given.pop(name, None) for name in ("rank", "size", "workers"))
+    memory, rebind = given.pop("memory", None), given.pop("rebind", False)
+    if None not in (size, workers) and size != workers:
+        raise PlanError(f"size={size} and workers={workers} disagree")
+    size = workers if size is None else size
+    check_count("size", size)
+    if rank is not None and not (isinstance(rank, int) and 0 <= rank < (size or rank + 1)):
+        raise PlanError(f"rank must be from 0 to {size - 1 if size else 'size - 1'}, not {rank!r}")
+    if device is not None and not isinstance(device, str | Device):
+        if "pyopencl" not in sys.modules:
+            raise SelectorError(f"a device is a selector such as 'cuda:0', not {device!r}")
+        device = locate(device)
+    me = None if rank is None else Rank(rank, size)
+    return Request(device, Options(**given), me, memory, rebind, size=size)
+
+
+def _prepare_undo(undo: contextlib.ExitStack, job: Job) -> None:
+    names = (*job.variables, *state.VARIABLES)
+    undo.callback(state.change_environment, {name: os.environ.get(name) for name in names})
+    if job.binds and not job.rehearsal:
+        pid = os.getpid()
+        undo.callback(affinity.restore_masks, pid, affinity.thread_masks(pid), current_cpus())
+    if job.memory and not job.rehearsal:
+        undo.callback(policy_restorer())

@@ -1,0 +1,1 @@
+"""Decides who runs where. Nothing here changes a process."""
