@@ -1,0 +1,1 @@
+"""OpenCL near the device: workspaces, sub-devices and transfer timing."""

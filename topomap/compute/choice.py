@@ -1,0 +1,69 @@
+"""Finds the pyopencl devices that selectors name."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import pyopencl as cl
+
+from topomap.discovery.load import load_in_process
+from topomap.model.device import Device
+from topomap.model.errors import SelectorError
+from topomap.model.machine import Machine
+from topomap.model.selectors import listing
+from topomap.probe.opencl import list_devices
+
+Choice = str | Device | cl.Device
+
+
+def choose(choices: Sequence[Choice]) -> list[cl.Device]:
+    """The devices, all on one platform. No choice means TOPOMAP_DEVICE, or the only device."""
+    machine = load_in_process()
+    handles = {
+        f"opencl{p}d{d}": device
+        for p, (_, devices) in enumerate(list_devices())
+        for d, device in enumerate(devices)
+    }
+    choices = choices or split(os.environ.get("TOPOMAP_DEVICE", "")) or [_only_device(machine)]
+    options = [
+        [c] if isinstance(c, cl.Device) else [handles[name] for name in _names(machine, c)]
+        for c in choices
+    ]
+    # One GPU can be on several platforms, so look for a platform that has them all.
+    for platform in (device.platform for device in options[0]):
+        found = [next((d for d in devices if d.platform == platform), None) for devices in options]
+        if all(found):
+            return list(dict.fromkeys(filter(None, found)))
+    homes = [f"{devices[0].name} is on {devices[0].platform.name}" for devices in options]
+    raise SelectorError(
+        f"one context cannot hold devices of different platforms ({'; '.join(homes)}); "
+        "open a workspace for each"
+    )
+
+
+def split(selectors: str) -> list[str]:
+    return [selector for selector in selectors.split(",") if selector.strip()]
+
+
+def _names(machine: Machine, choice: str | Device) -> list[str]:
+    device = machine.device(choice.name if isinstance(choice, Device) else choice)
+    names = [entry.name for entry in device.opencl]
+    if not names:
+        raise SelectorError(
+            f"no OpenCL driver offers {device.name}; OpenCL has {_offer(machine)}. "
+            "`topomap doctor` may say why"
+        )
+    exact = str(choice).strip().lower()
+    return [exact] if exact in names else names
+
+
+def _only_device(machine: Machine) -> Device:
+    devices = [device for device in machine.devices if device.opencl]
+    if len(devices) != 1:
+        raise SelectorError(f"name a device, or set TOPOMAP_DEVICE; OpenCL has {_offer(machine)}")
+    return devices[0]
+
+
+def _offer(machine: Machine) -> str:
+    return listing([f"{d.name} ({d.model})" for d in machine.devices if d.opencl], most=64)

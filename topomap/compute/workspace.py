@@ -1,0 +1,231 @@
+"""From a selector to a running kernel, in ordinary pyopencl objects."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self, cast
+
+import numpy
+import numpy.typing
+import pyopencl as cl
+
+from topomap.binding.memory import policy_restorer, set_memory_policy
+from topomap.binding.pin import pinned
+from topomap.compute.choice import Choice, choose, split
+from topomap.compute.errors import opencl_errors
+from topomap.compute.subdevices import SubDevice
+from topomap.discovery.load import load, locate
+from topomap.discovery.source import current_cpus
+from topomap.formats.files import read_file
+from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
+from topomap.model.errors import BindError, FormatError, OpenCLError, SelectorError
+from topomap.model.selectors import listing
+from topomap.placement.planner import memory_nodes
+from topomap.placement.values import Placement
+
+_SOURCE_LIMIT = 64 << 20
+
+
+class _Buffer(cl.Buffer):
+    """A buffer that can be referred to weakly."""
+
+
+class Workspace:
+    """A context, and one profiling queue for each device. Use it in a `with` block.
+
+    `devices` are selectors, devices or sub-devices of one platform; by default TOPOMAP_DEVICE,
+    or the only device. `pin=True` pins the process before the driver loads, until the block
+    ends. `save_sources` is a folder that gets a copy of each source that is built.
+    """
+
+    def __init__(
+        self,
+        devices: Choice | SubDevice | Sequence[Choice | SubDevice] | None = None,
+        *,
+        pin: bool = False,
+        save_sources: str | os.PathLike[str] | None = None,
+    ) -> None:
+        if isinstance(devices, str):
+            devices = split(devices)
+        elif isinstance(devices, Device | cl.Device | SubDevice):
+            devices = [devices]
+        choices = [d.cl_device if isinstance(d, SubDevice) else d for d in devices or ()]
+        self._sources = save_sources
+        self._programs: list[cl.Program] = []
+        self._buffers: weakref.WeakSet[cl.Buffer] = weakref.WeakSet()
+        self.placement: Placement | None = None
+        with contextlib.ExitStack() as stack, opencl_errors("open the devices"):
+            if pin:
+                self.placement = stack.enter_context(_pinned_near(choices))
+            self.cl_devices = tuple(choose(choices))
+            self.devices = tuple(locate(device) for device in self.cl_devices)
+            self._context: cl.Context | None = cl.Context(list(self.cl_devices))
+            profiling = cl.command_queue_properties.PROFILING_ENABLE
+            self.queues = tuple(
+                cl.CommandQueue(self._context, d, profiling) for d in self.cl_devices
+            )
+            self._cleanup = stack.pop_all()
+
+    @property
+    def context(self) -> cl.Context:
+        if self._context is None:
+            raise OpenCLError("the workspace is closed")
+        return self._context
+
+    @property
+    def queue(self) -> cl.CommandQueue:
+        """The first device's queue."""
+        _ = self.context
+        return self.queues[0]
+
+    def build(self, source: str, options: str | Sequence[str] = ()) -> cl.Program:
+        """Build a program. A failure raises BuildError, with the whole log."""
+        source = source.removeprefix("\ufeff")
+        if self._sources is not None:  # saved first, so that a failed source can be read too
+            folder = Path(self._sources)
+            folder.mkdir(parents=True, exist_ok=True)
+            data = source.encode()
+            (folder / f"{hashlib.sha256(data).hexdigest()[:16]}.cl").write_bytes(data)
+        with opencl_errors("build the program"):
+            flags = options if isinstance(options, str) else list(options)
+            self._programs.append(cl.Program(self.context, source).build(flags))
+        return self._programs[-1]
+
+    def build_file(
+        self, path: str | os.PathLike[str], options: str | Sequence[str] = ()
+    ) -> cl.Program:
+        """Build the program in a UTF-8 file. Its includes are looked for beside it."""
+        try:
+            source = read_file(os.fspath(path), _SOURCE_LIMIT).decode()
+        except UnicodeDecodeError:
+            raise FormatError(f"{os.fspath(path)} is not UTF-8 text; save it as UTF-8") from None
+        flags = [options] if isinstance(options, str) else list(options)
+        if "include" in source:
+            folder = str(Path(path).resolve().parent)
+            flags += ["-I", f'"{folder}"' if " " in folder else folder]
+        return self.build(source, flags)
+
+    def kernel(self, name: str) -> cl.Kernel:
+        """A new object for the kernel of that name, from the latest program that has one."""
+        _ = self.context
+        known: list[str] = []
+        with opencl_errors(f"get the kernel '{name}'"):
+            for program in reversed(self._programs):
+                known += filter(
+                    None, str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
+                )
+                if name in known:
+                    return cl.Kernel(program, name)
+        message = (
+            f"no kernel '{name}' (CL_INVALID_KERNEL_NAME): the programs have {listing(known, 32)}"
+        )
+        raise OpenCLError(message, cl.status_code.INVALID_KERNEL_NAME, "CL_INVALID_KERNEL_NAME")
+
+    def buffer(self, content: int | numpy.typing.NDArray[Any]) -> cl.Buffer:
+        """A device buffer of that many bytes, or with a copy of that array."""
+        flags = cl.mem_flags
+        with opencl_errors("allocate a buffer"):
+            if isinstance(content, numpy.ndarray):
+                data = numpy.ascontiguousarray(content)
+                buffer = _Buffer(self.context, flags.READ_WRITE | flags.COPY_HOST_PTR, hostbuf=data)
+            else:
+                buffer = _Buffer(self.context, flags.READ_WRITE, content)
+        self._buffers.add(buffer)
+        return buffer
+
+    def fill(self, buffer: cl.Buffer, byte: int = 0, *, device: int = 0) -> None:
+        """Set every byte of a buffer, through the queue of the `device`th device, and wait."""
+        if not 0 <= byte <= 255:
+            raise ValueError(f"a byte is from 0 to 255, not {byte}")
+        _ = self.context
+        with opencl_errors("fill a buffer"):
+            pattern = numpy.array([byte], numpy.uint8)
+            cl.enqueue_fill_buffer(self.queues[device], buffer, pattern, 0, buffer.size).wait()
+
+    def host_array(
+        self,
+        shape: int | Sequence[int],
+        dtype: numpy.typing.DTypeLike = numpy.uint8,
+        *,
+        device: int = 0,
+        near: str | None = None,
+    ) -> numpy.typing.NDArray[Any]:
+        """A zeroed, page-locked array on the NUMA node of the `device`th device, or of `near`.
+
+        Its memory is released with its last reference, so it is safe to read after the block.
+        """
+        size = int(numpy.prod(shape)) * numpy.dtype(dtype).itemsize
+        place = load().device(near) if near else self.devices[device]
+        access: Any = cl.map_flags.READ | cl.map_flags.WRITE
+        with opencl_errors("allocate page-locked memory"), _allocating_near(place.cpus):
+            buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
+            dimensions = (shape,) if isinstance(shape, int) else tuple(shape)
+            array, _ = cl.enqueue_map_buffer(
+                self.queues[device], buffer, access, 0, dimensions, numpy.dtype(dtype)
+            )
+            array[...] = 0  # a page goes to the node of the thread that first touches it
+        return cast("numpy.typing.NDArray[Any]", array)
+
+    def close(self) -> None:
+        """Finish the queues, release the buffers and programs, and undo the pin."""
+        with self._cleanup, opencl_errors("finish the queues"):
+            try:
+                for queue in self.queues:
+                    queue.finish()
+            finally:
+                for buffer in list(self._buffers):
+                    with contextlib.suppress(cl.Error):  # the caller has released it already
+                        buffer.release()
+                self._buffers.clear()
+                self._programs, self.queues, self._context = [], (), None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        # A queue that fails to finish must not hide the exception that ended the block.
+        with contextlib.suppress(*([OpenCLError] if kind else [])):
+            self.close()
+
+
+@contextlib.contextmanager
+def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
+    targets = [locate(choice) if isinstance(choice, cl.Device) else choice for choice in choices]
+    inherited = os.environ.get("TOPOMAP_DEVICE", "")
+    if not targets and "TOPOMAP_PLACEMENT" not in os.environ:
+        targets = list(split(inherited))
+    if len(targets) > 1:
+        block = pinned(devices=targets, gpus_per_worker=len(targets))
+    else:
+        block = pinned(*targets)
+    with block as placement:
+        if not choices and not inherited and len(placement.pci) > 1:
+            raise SelectorError(f"name a device: {listing(placement.devices, 64)} are visible")
+        if inherited and not choices:
+            os.environ["TOPOMAP_DEVICE"] = inherited
+        yield placement
+
+
+@contextlib.contextmanager
+def _allocating_near(cpus: CpuSet) -> Iterator[None]:
+    """Steer this thread's new pages: by policy and, as containers refuse that, by its CPU."""
+    machine = load(opencl=False)
+    if machine.cpus <= cpus or not machine.is_live:
+        yield
+        return
+    before, restore_policy = current_cpus(), policy_restorer()
+    try:
+        with contextlib.suppress(BindError):
+            set_memory_policy("preferred", memory_nodes(machine, cpus))
+        with contextlib.suppress(OSError):
+            os.sched_setaffinity(0, before & cpus or cpus)
+        yield
+    finally:
+        os.sched_setaffinity(0, before)
+        restore_policy()

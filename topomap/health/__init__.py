@@ -1,0 +1,1 @@
+"""Checks on processes and machines: ps, doctor and watch."""

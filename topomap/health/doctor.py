@@ -1,0 +1,217 @@
+"""Finds what is wrong with a machine. Where evidence is missing, there is no finding."""
+
+from __future__ import annotations
+
+import errno
+import os
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
+from topomap.model.links import hops
+from topomap.model.machine import Machine
+from topomap.model.parts import AMD, INTEL, NVIDIA, pcie_bandwidth
+from topomap.model.selectors import listing
+from topomap.probe.setup import OPENCL_LIBRARIES
+
+_SEVERITIES = ("error", "warning", "info")
+
+
+class Finding(NamedTuple):
+    code: str
+    severity: str  # error | warning | info; the first two are real problems
+    evidence: str
+    fix: str
+
+
+def examine(machine: Machine) -> list[Finding]:
+    on_bus = [gpu for gpu in machine.gpus if gpu.pci in machine.reader.hardware.pci_classes]
+    findings = [
+        *_locality(machine, on_bus),
+        *_from_warnings(machine),
+        *(finding for gpu in on_bus for finding in _links(machine, gpu)),
+        *(finding for gpu in on_bus for finding in _surroundings(machine, gpu)),
+        *_process_limits(machine),
+        *_variables(machine),
+        *_opencl(machine),
+    ]
+    return sorted(dict.fromkeys(findings), key=lambda finding: _SEVERITIES.index(finding.severity))
+
+
+def _locality(machine: Machine, gpus: list[Device]) -> Iterator[Finding]:
+    hidden = [gpu.name for gpu in gpus if gpu.locality == "unknown"]
+    nodes = sum(bool(node.cpus) for node in machine.numa_nodes)
+    if hidden and nodes > 1:
+        yield Finding(
+            "locality-hidden",
+            "warning",
+            f"there are {nodes} NUMA nodes, but firmware gives none for {listing(hidden, 4)}",
+            "give your cloud's NCCL topology file, or what `topomap bench` suggests, to --locality",
+        )
+
+
+_FIXES = {
+    "firmware-conflict": ("warning", "update the firmware; until then, use --locality"),
+    "override-conflict": ("warning", "correct the override file, unless firmware is what is wrong"),
+    "override-missing": ("warning", "use the override file that was made for this kind of machine"),
+    "visibility": ("error", "correct the variable; `topomap devices` shows what is visible"),
+    "opencl-ambiguous": ("info", "name the device by its PCI address or gpu:N"),
+}
+
+
+def _from_warnings(machine: Machine) -> Iterator[Finding]:
+    _ = machine.devices
+    for code, (severity, fix) in _FIXES.items():
+        if messages := [notice.message for notice in machine.warnings if notice.code == code]:
+            more = f"; and {len(messages) - 2} or more like them" if len(messages) > 2 else ""
+            yield Finding(code, severity, "; ".join(messages[:2]) + more, fix)
+    for code, message in machine.warnings:
+        if code == "opencl-unavailable" and "a driver" in message:
+            fix = "find the driver with clinfo, then repair it or remove its .icd file"
+            yield Finding("opencl-broken", "error", message, fix)
+
+
+def _links(machine: Machine, gpu: Device) -> Iterator[Finding]:
+    """Present speeds are never judged: an idle GPU lowers its link's."""
+    assert gpu.pci is not None
+    own, *upstream = hops(machine.reader, gpu.pci)
+    for hop in (own, *upstream):
+        width, possible = hop.below.width, hop.possible_width
+        if width and possible and hop.below.max_width and hop.above.max_width and width < possible:
+            yield Finding(
+                "link-narrow",
+                "error",
+                f"the link from {hop.lower} to {hop.upper}, which {gpu.name} uses, "
+                f"runs at x{width}, though both ends allow x{possible}",
+                "reseat the card or its riser, and check the slot's bifurcation in firmware",
+            )
+    for hop in upstream:
+        if own.capacity and hop.capacity and hop.capacity < 0.9 * own.capacity:
+            yield Finding(
+                "link-bottleneck",
+                "warning",
+                f"the link of {gpu.name} allows {own.capacity:.0f} GB/s, but the one above "
+                f"{hop.lower} only {hop.capacity:.0f} GB/s",
+                "move the GPU, or its switch, to a faster slot",
+            )
+    best = pcie_bandwidth(own.below.max_speed, own.below.max_width)
+    if best and own.capacity and own.capacity < 0.9 * best:
+        yield Finding(
+            "slot-limited",
+            "info",
+            f"{gpu.name} can do {best:.0f} GB/s, but its slot allows {own.capacity:.0f} GB/s",
+            "use a faster slot, if the machine has one",
+        )
+
+
+def _surroundings(machine: Machine, gpu: Device) -> Iterator[Finding]:
+    assert gpu.pci is not None
+    hardware = machine.reader.hardware
+    if hardware.driver(gpu.pci) == "":
+        evidence = f"no kernel driver is bound to {gpu.name} ({gpu.pci})"
+        yield Finding(
+            "no-driver", "error", evidence, "install or load its driver; dmesg may say why"
+        )
+    if gpu.locality == "unknown":
+        return
+    nodes = [node for node in machine.numa_nodes if node.id in gpu.numa_nodes]
+    if nodes and all(node.memory_kind == "none" for node in nodes):
+        yield Finding(
+            "node-without-memory",
+            "warning",
+            f"{gpu.name} is on NUMA node {nodes[0].id}, which has no memory",
+            "fit memory to that node's channels, or choose fewer nodes a socket in firmware",
+        )
+    home = gpu.cpus.union(*(node.cpus for node in nodes))
+    far = {irq: cpus for irq, cpus in hardware.interrupt_cpus(gpu.pci).items() if not cpus & home}
+    if far:
+        yield Finding(
+            "interrupts-far",
+            "warning",
+            f"interrupt(s) {listing([str(irq) for irq in far], 4)} of {gpu.name} go to CPUs "
+            f"{CpuSet().union(*far.values())}, on another node",
+            f"write {gpu.cpus} to /proc/irq/N/smp_affinity_list, or configure irqbalance",
+        )
+
+
+def _process_limits(machine: Machine) -> Iterator[Finding]:
+    allowed = machine.allowed_cpus
+    if cut_off := [gpu for gpu in machine.gpus if gpu.visible and gpu.cpus.isdisjoint(allowed)]:
+        yield Finding(
+            "cpuset-far",
+            "warning",
+            f"no allowed CPU ({allowed}) is near {listing([g.name for g in cut_off], 4)}",
+            f"ask for CPUs among {CpuSet().union(*(gpu.cpus for gpu in cut_off))}, as with "
+            "docker --cpuset-cpus or srun --gres-flags=enforce-binding",
+        )
+    if (quota := machine.cpu_quota) and quota < len(allowed):
+        evidence = f"a cgroup allows {quota:g} CPUs' worth of time on {len(allowed)} CPUs"
+        yield Finding(
+            "cpu-quota", "info", evidence, f"run at most {max(1, int(quota))} busy threads"
+        )
+    refusal = machine.reader.host_setup.memory_policy_error
+    if refusal and refusal != os.strerror(errno.ENOSYS):
+        yield Finding(
+            "memory-policy-refused",
+            "warning" if len(machine.numa_nodes) > 1 else "info",
+            f"set_mempolicy is refused ({refusal}), so --memory has no effect",
+            "add SYS_NICE to the container; without it, memory still follows the CPUs",
+        )
+
+
+def _vendors(machine: Machine) -> set[int | None]:
+    return {machine.reader.pci_device(gpu.pci).vendor_id for gpu in machine.gpus if gpu.pci}
+
+
+def _variables(machine: Machine) -> Iterator[Finding]:
+    readers = {
+        "CUDA_VISIBLE_DEVICES": {NVIDIA, AMD},
+        "ROCR_VISIBLE_DEVICES": {AMD},
+        "HIP_VISIBLE_DEVICES": {AMD},
+        "ZE_AFFINITY_MASK": {INTEL},
+    }
+    env, vendors = machine.reader.context.env, _vendors(machine)
+    for name, makers in readers.items():
+        value = env.get(name)
+        if value not in (None, "", "-1", "NoDevFiles") and not vendors & makers:
+            # Slurm sets every vendor's variable, so this matters only where there is no GPU.
+            if not machine.gpus:
+                evidence = f"{name} is set, but this machine has no GPU"
+                yield Finding("visibility", "warning", evidence, "unset it, or ask for a GPU node")
+        elif value is not None and vendors & makers and not any(g.visible for g in machine.gpus):
+            evidence = f"{name}={value!r} leaves no GPU visible"
+            if not any(notice.code == "visibility" for notice in machine.warnings):
+                yield Finding("visibility", "warning", evidence, "unset it, unless that is meant")
+
+
+def _opencl(machine: Machine) -> Iterator[Finding]:
+    setup = machine.reader.host_setup
+    for library in setup.opencl_installed:
+        stem = library.partition(".so")[0]
+        if any(name.startswith(stem) for name in setup.opencl_registered):
+            continue
+        by_variable = any(name.startswith(stem) for name in setup.opencl_named)
+        needed = OPENCL_LIBRARIES.get(library) in _vendors(machine)
+        yield Finding(
+            "opencl-unregistered",
+            "warning" if needed and not by_variable else "info",
+            f"{library} is installed, but no .icd file registers it"
+            + ("; only an OCL_ICD_ variable brings it in" if by_variable else ""),
+            f"write the line {library} to a new .icd file in /etc/OpenCL/vendors",
+        )
+    platforms = Counter(
+        (platform.name, platform.version, tuple((d.name, str(d.bus)) for d in platform.devices))
+        for platform in machine.reader.platforms
+        if platform.devices
+    )
+    twice = [
+        f"the platform '{name}' is listed {n} times"
+        for (name, _, _), n in platforms.items()
+        if n > 1
+    ]
+    repeats = Counter(setup.opencl_registered).items()
+    for evidence in twice or [f"{name} is in {n} .icd files" for name, n in repeats if n > 1]:
+        fix = "keep one .icd file or OCL_ICD_ variable for its library"
+        yield Finding("opencl-duplicate", "warning", evidence, fix)

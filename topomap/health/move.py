@@ -1,0 +1,106 @@
+"""Moves a running process near a GPU."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import psutil
+
+from topomap.binding.affinity import bind_process
+from topomap.health.processes import UNREADABLE, Process, inspect
+from topomap.health.usage import Usage, Use
+from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
+from topomap.model.errors import BindError
+from topomap.model.machine import Machine
+from topomap.model.selectors import listing
+from topomap.placement.planner import memory_nodes, place
+from topomap.placement.values import Options
+from topomap.probe.mempolicy import migrate_pages
+from topomap.sysfs.cgroup import read_cgroup
+from topomap.sysfs.files import Files
+from topomap.sysfs.tree import LiveRoot
+
+
+class Move(NamedTuple):
+    before: Process
+    cpus: CpuSet
+    memory_nodes: tuple[int, ...]
+    after: Process | None = None  # None in a dry run
+
+
+def move(
+    machine: Machine, pid: int, near: Device | None, *, children: bool, migrate: bool, dry_run: bool
+) -> list[Move]:
+    def one(member: int, use: Use) -> Move:
+        planned = _plan_move(machine, inspect(machine, member, use))
+        return planned if dry_run else _carry_out(machine, planned, use, migrate)
+
+    try:
+        family = [child.pid for child in psutil.Process(pid).children(True)] if children else []
+        usage = Usage(machine)
+        use = Use((near,)) if near else _own_gpus(usage, pid, family)
+        moves = [one(pid, use)]
+    except (PermissionError, psutil.AccessDenied):
+        raise BindError(
+            f"process {pid} may not be changed: that takes its owner, or root"
+        ) from None
+    except (FileNotFoundError, ProcessLookupError, psutil.Error):
+        raise BindError(f"there is no process {pid}") from None
+    except OSError as error:
+        raise BindError(f"cannot move process {pid}: {error.strerror}") from None
+    for child in family:
+        try:
+            own = Use() if near else usage.of(child)  # a launcher's children have a GPU each
+            moves.append(one(child, own if own.devices and own.certain else use))
+        except UNREADABLE:
+            if psutil.pid_exists(child):
+                machine.reader.notices.add("process-unreadable", f"child {child} may not be moved")
+    return moves
+
+
+def _own_gpus(usage: Usage, pid: int, family: list[int]) -> Use:
+    use = usage.of(pid)
+    for child in () if use.devices else family:
+        try:
+            use = Use(tuple(dict.fromkeys((*use.devices, *usage.of(child).devices))))
+        except UNREADABLE:
+            continue
+    if not use.devices:
+        raise BindError(f"process {pid} has no GPU open; say where it should go with --near")
+    if not use.certain and len({device.cpus for device in use.devices}) > 1:
+        names = listing([device.name for device in use.devices])
+        raise BindError(f"process {pid} has {names} open; say which it uses with --near")
+    return use
+
+
+def _plan_move(machine: Machine, process: Process) -> Move:
+    notices = machine.reader.notices
+    if process.verdict == "local":  # it may be one rank's share, which must not grow
+        return Move(process, process.cpus, memory_nodes(machine, process.cpus))
+    cgroup = read_cgroup(Files(LiveRoot(), notices), str(process.pid))
+    allowed = machine.cpus & (cgroup.cpus or machine.cpus)
+    (placement,) = place(machine, [process.devices], Options(), allowed)
+    if placement.fit == "remote":
+        message = f"the cpuset of process {process.pid} ({allowed}) has no CPU near its GPU"
+        notices.add("cpuset-far", message)
+    return Move(process, placement.cpus, placement.memory_nodes)
+
+
+def _carry_out(machine: Machine, planned: Move, use: Use, migrate: bool) -> Move:
+    pid, notices = planned.before.pid, machine.reader.notices
+    if (
+        planned.before.verdict != "local"
+        and (got := bind_process(pid, planned.cpus)) != planned.cpus
+    ):
+        notices.add("bind-narrowed", f"asked for CPUs {planned.cpus}, but process {pid} got {got}")
+    if migrate:
+        # GPU memory can be a node too, and what is there belongs there.
+        hosts = (node.id for node in machine.numa_nodes if node.memory_kind != "gpu")
+        sources = [node for node in hosts if node not in planned.memory_nodes]
+        try:
+            if left := migrate_pages(pid, sources, planned.memory_nodes):
+                notices.add("pages-left", f"{left} page(s) of process {pid} could not be moved")
+        except OSError as error:
+            notices.add("migrate-refused", f"the pages of process {pid} stay: {error.strerror}")
+    return planned._replace(after=inspect(machine, pid, use))
