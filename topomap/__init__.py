@@ -1,0 +1,79 @@
+"""Find the cores, memory and NIC near each GPU, and pin workers to them.
+
+The names in `__all__`, and `topomap.testing`, are the public interface. They are imported on
+first use, so that `import topomap` costs next to nothing.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from topomap.binding.pin import pin, pinned
+    from topomap.binding.pool import WorkerPool
+    from topomap.binding.state import current_placement
+    from topomap.compute.subdevices import SubDevice, subdevices
+    from topomap.compute.workspace import Workspace
+    from topomap.discovery.load import load, locate
+    from topomap.discovery.record import record
+    from topomap.health.watch import Event, watch
+    from topomap.model.address import PciAddress
+    from topomap.model.cpuset import CpuSet
+    from topomap.model.device import Device
+    from topomap.model.errors import (
+        BindError,
+        BuildError,
+        FormatError,
+        OpenCLError,
+        ParseError,
+        PlanError,
+        SelectorError,
+        TopomapError,
+        TopomapWarning,
+    )
+    from topomap.model.machine import Machine
+    from topomap.placement.planner import plan
+    from topomap.placement.values import Placement, Plan
+    from topomap.views.svg import svg
+
+_HOMES = {
+    "binding.pin": "pin pinned",
+    "binding.pool": "WorkerPool",
+    "binding.state": "current_placement",
+    "compute.subdevices": "SubDevice subdevices",
+    "compute.workspace": "Workspace",
+    "discovery.load": "load locate",
+    "discovery.record": "record",
+    "health.watch": "Event watch",
+    "model.address": "PciAddress",
+    "model.cpuset": "CpuSet",
+    "model.device": "Device",
+    "model.errors": "BindError BuildError FormatError OpenCLError ParseError PlanError "
+    "SelectorError TopomapError TopomapWarning",
+    "model.machine": "Machine",
+    "placement.planner": "plan",
+    "placement.values": "Placement Plan",
+    "views.svg": "svg",
+}
+
+__all__ = [
+    "BindError", "BuildError", "CpuSet", "Device", "Event", "FormatError", "Machine",
+    "OpenCLError", "ParseError", "PciAddress", "Placement", "Plan", "PlanError", "SelectorError",
+    "SubDevice", "TopomapError", "TopomapWarning", "WorkerPool", "Workspace", "current_placement",
+    "load", "locate", "pin", "pinned", "plan", "record", "subdevices", "svg", "watch",
+]  # fmt: skip
+
+if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
+
+    def __getattr__(name: str) -> object:
+        for home, names in _HOMES.items():
+            if name in names.split():
+                return getattr(importlib.import_module(f"topomap.{home}"), name)
+        raise AttributeError(f"module 'topomap' has no attribute '{name}'")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

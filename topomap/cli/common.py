@@ -1,0 +1,158 @@
+"""What the commands share: options, loading and output."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from topomap.model.errors import Notice, TopomapError, printable, quoted
+
+if TYPE_CHECKING:
+    from topomap.model.machine import Machine
+    from topomap.placement.values import PlanOptions
+
+SCHEMA = 1
+
+
+class UsageError(TopomapError):
+    """The command line is wrong."""
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, doc: str) -> None:
+        description, _, examples = doc.partition("examples:")
+        super().__init__(
+            f"topomap {command}",
+            description=description,
+            epilog=f"examples:{examples}",
+            # With a width of its own, argparse does not import shutil to find one.
+            formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=80),
+            allow_abbrev=False,
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see {self.prog} --help)")
+
+    def flag(self, name: str, text: str) -> None:
+        self.add_argument(name, action="store_true", help=text)
+
+    def choice(
+        self, name: str, choices: Iterable[str], text: str, default: str | None = None
+    ) -> None:
+        self.add_argument(name, type=_word, choices=list(choices), default=default, help=text)
+
+
+def _word(text: str) -> str:
+    return text.strip().lower()
+
+
+def count(text: str) -> int:
+    if not (text.strip().isdecimal() and len(text) < 10 and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number above 0")
+    return int(text)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals or not name.strip():
+        raise argparse.ArgumentTypeError(f"{quoted(text)} is not NAME=VALUE")
+    return name.strip(), value
+
+
+def add_machine_arguments(parser: Parser) -> None:
+    add = parser.add_argument_group("the machine").add_argument
+    add("--json", action="store_true", help="print one JSON object")
+    add("--from", dest="source", metavar="PATH", help="a recording, archive, folder or hwloc XML")
+    add("--locality", metavar="FILE", help="overrides: TOML, or an NCCL topology")
+    add("--allowed-cpus", metavar="LIST", help="take these as the allowed CPUs")
+    add(
+        "--env",
+        metavar="NAME=VALUE",
+        type=_variable,
+        action="append",
+        default=[],
+        help="take this variable as set",
+    )
+    add("--no-opencl", action="store_true", help="load no OpenCL driver")
+    add(
+        "--driver-timeout",
+        metavar="SECONDS",
+        type=float,
+        help="how long a driver may take (default 10)",
+    )
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "path": args.source,
+        "locality": args.locality,
+        "allowed_cpus": args.allowed_cpus,
+        "env": dict(args.env),
+        "opencl": not args.no_opencl,
+        "driver_timeout": args.driver_timeout,
+    }
+
+
+def load_machine(args: argparse.Namespace, *, live: str | None = None) -> Machine:
+    """`live` says why the command needs this very machine."""
+    from topomap.discovery.load import load
+
+    if live and args.source is not None:
+        raise UsageError(f"{live}, so it cannot take --from")
+    if live and sys.platform != "linux":
+        raise UsageError(f"{live}, which needs Linux")
+    return load(**load_options(args))
+
+
+def add_plan_arguments(parser: Parser) -> None:
+    add = parser.add_argument_group("the plan").add_argument
+    add("--workers", metavar="N", type=count, help="default: one for each visible GPU")
+    add("--devices", metavar="SELECTOR,...", help="rank R gets device R mod G")
+    add("--gpus-per-worker", metavar="N", type=count, default=1, help="default 1")
+    add("--cores-per-worker", metavar="N", type=count, help="default: an even share")
+    add("--no-smt", action="store_true", help="use one thread of each core")
+    add("--reserve", metavar="LIST|N/l3", help="leave these CPUs free, or N cores of each L3")
+    add("--p-cores", action="store_true", help="leave out a hybrid processor's E cores")
+    add("--slice", action="store_true", help="take only the share that a GPU has if all are in use")
+    add("--isolated", action="store_true", help="use isolated CPUs too")
+
+
+def plan_options(args: argparse.Namespace) -> PlanOptions:
+    return {
+        "devices": args.devices,
+        "gpus_per_worker": args.gpus_per_worker,
+        "cores_per_worker": args.cores_per_worker,
+        "smt": not args.no_smt,
+        "reserve": args.reserve,
+        "p_cores": args.p_cores,
+        "slice": args.slice,
+        "isolated": args.isolated,
+    }
+
+
+def complain(message: str) -> None:
+    # One write, so that the lines of several ranks do not mix.
+    if sys.stderr:
+        sys.stderr.write(f"topomap: {printable(message)}\n")
+        sys.stderr.flush()
+
+
+def warn(notices: Iterable[Notice]) -> None:
+    for notice in notices:
+        complain(f"warning: {notice.message}")
+
+
+def finish(result: str | Mapping[str, object], notices: Iterable[Notice]) -> int:
+    """Print text as it is, or a document as JSON."""
+    notices = list(notices)
+    if not isinstance(result, str):
+        import json
+
+        warnings = [notice._asdict() for notice in notices]
+        result = json.dumps({"schema": SCHEMA, **result, "warnings": warnings}, indent=2)
+    warn(notices)
+    print(result)
+    return 0

@@ -1,0 +1,38 @@
+"""Print the CPUs near one or more devices, whether or not they are allowed.
+
+A selector is gpu:N, cuda:N, hip:N, opencl0d1, a PCI address, a UUID, a kernel
+name such as eth0, or cpu:N, core:N, l3:N, numa:N or package:N.
+
+examples:
+  taskset -c "$(topomap cpus cuda:0)" python train.py
+  topomap cpus gpu:0 mlx5_0 --format mask
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.model.cpuset import CpuSet
+
+_FORMATS = {
+    "list": CpuSet.__str__,
+    "mask": CpuSet.to_mask,
+    "hwloc": CpuSet.to_hwloc,
+    "taskset": CpuSet.to_taskset,
+}
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("selectors", metavar="SELECTOR", nargs="+")
+    parser.choice("--format", _FORMATS, "default: list", "list")
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args)
+    selectors = [selector for word in args.selectors for selector in word.split(",")]
+    cpus = CpuSet().union(*(machine.device(selector).cpus for selector in selectors))
+    text = _FORMATS[args.format](cpus)
+    result = {"cpus": str(cpus), "formatted": text} if args.json else text
+    return finish(result, machine.reader.notices)

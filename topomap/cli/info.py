@@ -1,0 +1,30 @@
+"""Show the OpenCL platforms and devices, their properties and their locality.
+
+examples:
+  topomap info
+  topomap info cuda:0 --verbose
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.model.errors import SelectorError
+from topomap.views.info import info_document, info_text, list_platforms
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("selector", metavar="SELECTOR", nargs="?", help="default: every device")
+    parser.flag("--verbose", "add vector widths, queue properties, extensions and more")
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args)
+    only = machine.device(args.selector) if args.selector else None
+    listing = list_platforms(machine, only)
+    if only and not listing:
+        raise SelectorError(f"no OpenCL driver offers {only.name}; `topomap doctor` may say why")
+    result = info_document(listing) if args.json else info_text(listing, args.verbose)
+    return finish(result, machine.reader.notices)

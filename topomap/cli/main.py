@@ -1,0 +1,91 @@
+"""The entry point. Only the chosen command's module is imported."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from topomap import __version__
+from topomap.cli.common import Parser, UsageError, complain
+from topomap.model.errors import TopomapError, quoted
+
+COMMANDS = {
+    "devices": "every GPU: names, PCI address, NUMA node, nearby CPUs, nearest NIC",
+    "show": "the whole machine, as a tree, a picture or a file for another tool",
+    "matrix": "GPU-to-GPU and GPU-to-NIC paths",
+    "cpus": "the CPUs near a device, for scripts",
+    "plan": "who gets which cores, memory and NIC, and why",
+    "run": "run a command near its GPU, alone or under any launcher",
+    "ps": "whether running processes are near their GPUs",
+    "pin": "move a running process near its GPU",
+    "doctor": "what is wrong with this machine",
+    "info": "OpenCL platforms and devices",
+    "bench": "measured transfer speed from each NUMA node",
+    "record": "save this machine, to replay with --from",
+    "watch": "follow GPUs, NICs and CPUs as they come and go",
+}
+
+_HELP = """\
+usage: topomap COMMAND [OPTIONS]
+
+Find the cores, memory and NIC near each GPU, and pin workers to them.
+
+commands:
+{commands}
+
+options:
+  -h, --help  show this help; after a command, that command's
+  --version   show the version
+
+examples:
+  topomap devices
+  topomap run --per-gpu -- python train.py"""
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")
+    try:
+        status = _dispatch(name, rest)
+        if sys.stdout:
+            sys.stdout.flush()
+    except TopomapError as error:
+        complain(str(error))
+        return getattr(error, "status", 125) if name == "run" else 2
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        # Python flushes again as it exits, and would report the same failure.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        if isinstance(error, BrokenPipeError):
+            return 141
+        complain(str(error))
+        return 125 if name == "run" else 2
+    return status
+
+
+def _dispatch(name: str, arguments: list[str]) -> int:
+    if name in ("-h", "--help"):
+        lines = (f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
+        print(_HELP.format(commands="\n".join(lines)))
+        return 0
+    if name == "--version":
+        print(f"topomap {__version__}")
+        return 0
+    if name not in COMMANDS:
+        hint = "options go after the command" if name.startswith("-") else "see topomap --help"
+        raise UsageError(f"no command {quoted(name)}; {hint}")
+    status: int = importlib.import_module(f"topomap.cli.{name}").main(
+        parser_of(name).parse_args(arguments)
+    )
+    return status
+
+
+def parser_of(name: str) -> Parser:
+    module = importlib.import_module(f"topomap.cli.{name}")
+    parser = Parser(name, module.__doc__ or "")
+    module.add_arguments(parser)
+    return parser

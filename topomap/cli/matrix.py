@@ -1,0 +1,31 @@
+"""Show the path between each GPU and each other GPU and NIC, in the terms of
+`nvidia-smi topo -m`.
+
+examples:
+  topomap matrix
+  topomap matrix --json --from node.xml
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.views.documents import locality_document
+from topomap.views.matrix import build_matrix, matrix_text
+
+
+def add_arguments(parser: Parser) -> None:
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args)
+    matrix = build_matrix(machine)
+    document = {
+        "gpus": [{"name": gpu.name, **locality_document(gpu)} for gpu in matrix.gpus],
+        "nics": [{"name": name, "pci": address} for name, address in matrix.nics.items()],
+        "paths": matrix.paths,
+        "pcie_paths": matrix.pcie_paths,
+    }
+    return finish(document if args.json else matrix_text(matrix), machine.reader.notices)

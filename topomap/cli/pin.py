@@ -1,0 +1,63 @@
+"""Move every thread of a running process near its GPU.
+
+examples:
+  topomap pin 4242
+  topomap pin 4242 --near gpu:1 --children --migrate
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from topomap.binding.job import is_disabled
+from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
+from topomap.health.move import Move, move
+from topomap.health.processes import Process
+from topomap.views.documents import process_document
+from topomap.views.tables import memory_text
+from topomap.views.text import numbers
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("pid", metavar="PID", type=count)
+    parser.add_argument("--near", metavar="SELECTOR", help="default: the GPU that it has open")
+    parser.flag("--children", "move its descendants too")
+    parser.flag("--migrate", "move its pages too")
+    parser.flag("--dry-run", "show what would be done")
+    parser.flag("--strict", "exit with 1 if there is a warning")
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args, live="pin moves a running process")
+    near, notices = machine.device(args.near) if args.near else None, machine.reader.notices
+    if disabled := is_disabled(machine):
+        notices.add("disabled", "TOPOMAP_DISABLE is set, so nothing is moved")
+    dry_run = args.dry_run or disabled
+    moves = move(
+        machine, args.pid, near, children=args.children, migrate=args.migrate, dry_run=dry_run
+    )
+    entries = [
+        {
+            "pid": each.before.pid,
+            "cpus": str(each.cpus),
+            "memory_nodes": each.memory_nodes,
+            "before": process_document(each.before),
+            "after": each.after and process_document(each.after),
+        }
+        for each in moves
+    ]
+    finish({"moves": entries} if args.json else "\n".join(map(_text, moves)), notices)
+    return int(args.strict and any(notices))
+
+
+def _text(each: Move) -> str:
+    def state(process: Process) -> str:
+        return f"CPUs {process.cpus}, memory {memory_text(process)}, {process.verdict}"
+
+    old = each.before
+    planned = f"CPUs {each.cpus}, memory node {numbers(each.memory_nodes)} (dry run)"
+    return (
+        f"{old.pid} ({old.name}), near {','.join(device.name for device in old.devices)}\n"
+        f"  before: {state(old)}\n  after:  {state(each.after) if each.after else planned}"
+    )

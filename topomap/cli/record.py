@@ -1,0 +1,34 @@
+"""Save a machine as one .tar.gz, which --from replays and hwloc reads unpacked.
+
+It holds no host name, serial number or kernel command line. UUIDs, names made
+from MAC addresses and cgroup paths are replaced.
+
+examples:
+  topomap record machine.tar.gz
+  topomap record machine.tar.gz --from copied-folder
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+
+from topomap.cli.common import Parser, UsageError, add_machine_arguments, finish, load_machine
+from topomap.discovery.record import record
+from topomap.model.errors import printable
+from topomap.views.text import counted
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("file", metavar="FILE")
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args)
+    if args.source and os.path.exists(args.file) and os.path.samefile(args.file, args.source):
+        raise UsageError(f"{args.file} is also the source, and would lose what is not recorded")
+    record(args.file, machine)
+    sizes = counted(len(machine.cpus), "CPU"), counted(len(machine.gpus), "GPU")
+    text = printable(f"Recorded {' and '.join(sizes)} in {args.file}")
+    return finish({"file": args.file} if args.json else text, machine.warnings)

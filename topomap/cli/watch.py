@@ -1,0 +1,62 @@
+"""Report GPUs, NICs and CPUs that come and go, and how locality changes.
+
+With --json, each event is one JSON object on a line of its own.
+
+examples:
+  topomap watch
+  topomap watch --json --timeout 60
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import time
+import warnings
+
+from topomap.cli.common import SCHEMA, Parser, add_machine_arguments, complain, count, load_machine
+from topomap.health.watch import Event, watch
+from topomap.views.documents import text
+from topomap.views.text import numbers
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "--timeout", metavar="SECONDS", type=count, help="default: until interrupted"
+    )
+    parser.add_argument(
+        "--interval",
+        metavar="SECONDS",
+        type=count,
+        default=5,
+        help="between checks when no event comes (default 5)",
+    )
+    add_machine_arguments(parser)
+
+
+def main(args: argparse.Namespace) -> int:
+    machine = load_machine(args, live="watch follows this machine")
+    with warnings.catch_warnings(record=True) as caught:
+        events = watch(args.timeout, interval=args.interval, locality=args.locality)
+    for warning in caught:
+        complain(f"warning: {warning.message}")
+    complain(f"watching {len(machine.cpus)} CPUs and {len(machine.gpus)} GPUs")
+    for event in events:
+        print(_json(event) if args.json else _text(event), flush=True)
+    return 0
+
+
+def _json(event: Event) -> str:
+    sets = {name: text(getattr(event, name)) for name in ("pci", "cpus", "previous_cpus")}
+    return json.dumps(
+        {"schema": SCHEMA, "time": time.time(), **event._asdict(), **sets, "warnings": []}
+    )
+
+
+def _text(event: Event) -> str:
+    line = f"{time.strftime('%H:%M:%S')}  {event.action:<7}  {event.kind}  {event.name}"
+    line += f"  {event.pci}" if event.pci else ""
+    line += f"  node {numbers(event.numa_nodes, '?')}"
+    if event.previous_cpus and event.previous_cpus != event.cpus:
+        return f"{line}  CPUs {event.previous_cpus} -> {event.cpus}"
+    return f"{line}  CPUs {event.cpus}" if event.pci else line

@@ -1,0 +1,121 @@
+"""Builds the sysfs of a machine that does not exist."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from topomap.discovery.load import from_source
+from topomap.discovery.source import open_tree
+from topomap.model.cpuset import CpuSet
+from topomap.model.machine import Machine
+from topomap.sysfs.tree import MemoryTree
+from topomap.testing.devices import Fitting, add_devices
+from topomap.testing.processors import add_processors
+
+
+class BuiltMachine:
+    """The files of a built machine. Change any of them to model a quirk."""
+
+    def __init__(self, tree: MemoryTree) -> None:
+        self._tree = tree
+
+    def set(self, path: str, text: str) -> BuiltMachine:
+        """Write a file, such as `sys/bus/pci/devices/0000:13:00.0/numa_node`."""
+        self._tree.add_file(self._tree.resolve(path.strip("/")), f"{text}\n".encode())
+        return self
+
+    def remove(self, path: str) -> BuiltMachine:
+        """Remove a file, a link or a folder."""
+        folder, _, name = path.strip("/").rpartition("/")
+        self._tree.remove(f"{self._tree.resolve(folder)}/{name}".lstrip("/"))
+        return self
+
+    def load(
+        self,
+        *,
+        locality: str | os.PathLike[str] | None = None,
+        allowed_cpus: CpuSet | str | Iterable[int] | None = None,
+        env: Mapping[str, str | None] | None = None,
+    ) -> Machine:
+        """As `topomap.load(path)`, without the disk."""
+        return from_source(open_tree(self._tree, "the built machine"), locality, allowed_cpus, env)
+
+    def write(self, path: str | os.PathLike[str]) -> Path:
+        """Save it for --from: as an archive if the name ends in .tar.gz, else as a new folder."""
+        root, tree = Path(path), self._tree
+        if root.name.endswith(".tar.gz"):
+            from topomap.formats.archive import write_archive
+            from topomap.formats.files import write_file
+
+            write_file(str(root), write_archive(tree))
+            return root
+        for folder in sorted(tree.folders):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        for name, data in tree.files.items():
+            (root / name).write_bytes(data)
+        for name, target in tree.links.items():
+            (root / name).symlink_to(target)
+        return root
+
+
+def build(
+    *,
+    packages: int = 2,
+    nodes_per_package: int = 1,
+    cores_per_node: int = 16,
+    threads_per_core: int = 2,
+    l3_per_node: int = 1,
+    gpus: int | Sequence[int] = 0,
+    vendor: str = "nvidia",
+    gpus_per_switch: int = 2,
+    nics_per_switch: int = 1,
+    partitions: int = 1,
+    domain_per_gpu: bool = False,
+    hide_locality: bool = False,
+    withheld: Iterable[int] = (),
+    other_devices: int = 0,
+    opencl: bool = True,
+) -> BuiltMachine:
+    """A machine from a short description. CPUs are numbered as on x86: first threads first.
+
+    gpus             how many, spread evenly over the nodes; or the node of each
+    vendor           "nvidia" or "amd"
+    partitions       of each GPU: MIG instances, or AMD's partitions
+    domain_per_gpu   each GPU has a PCI domain, and the same bus, as on MI300A
+    hide_locality    devices have no node, as in many VMs
+    withheld         the GPUs whose device files are missing, as in a container
+    other_devices    dull PCI functions to add
+    opencl           include the answers that the vendor's OpenCL driver would give
+
+    >>> build(gpus=8).load().device("cuda:4").cpus
+    CpuSet('16-31,48-63')
+    """
+    counts = (packages, nodes_per_package, cores_per_node, threads_per_core, l3_per_node)
+    if min(*counts, gpus_per_switch, partitions) < 1 or cores_per_node % l3_per_node:
+        raise ValueError("counts start at 1, and l3_per_node must divide cores_per_node")
+    if (vendor := vendor.strip().lower()) not in ("nvidia", "amd"):
+        raise ValueError(f"vendor is 'nvidia' or 'amd', not {vendor!r}")
+    tree = MemoryTree()
+    nodes = add_processors(tree, *counts)
+    homes = [n * len(nodes) // gpus for n in range(gpus)] if isinstance(gpus, int) else list(gpus)
+    if not set(homes) <= set(range(len(nodes))):
+        raise ValueError(f"the nodes of GPUs must be from 0 to {len(nodes) - 1}")
+    add_devices(
+        tree,
+        nodes,
+        homes,
+        Fitting(
+            vendor,
+            gpus_per_switch,
+            nics_per_switch,
+            partitions,
+            domain_per_gpu,
+            hide_locality,
+            frozenset(withheld),
+            other_devices,
+            opencl,
+        ),
+    )
+    return BuiltMachine(tree)

@@ -1,0 +1,1 @@
+"""Tables, trees, pictures and JSON."""

@@ -1,0 +1,107 @@
+"""The JSON form of machines, devices and processes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from topomap.model.device import Device
+from topomap.model.machine import Machine
+
+if TYPE_CHECKING:
+    from topomap.health.processes import Process
+
+Document = dict[str, object]
+
+
+def text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def locality_document(device: Device) -> Document:
+    return {
+        "pci": text(device.pci),
+        "numa_nodes": device.numa_nodes,
+        "cpus": str(device.cpus),
+        "locality": device.locality,
+    }
+
+
+def devices_document(machine: Machine, nics: Sequence[str | None]) -> Document:
+    return {
+        "devices": [
+            {
+                "name": device.name,
+                "kind": device.kind,
+                "model": device.model,
+                "uuid": device.uuid,
+                "parent": device.parent,
+                "aliases": device.aliases,
+                "visible": device.visible,
+                "withheld": device.withheld,
+                "opencl": [
+                    entry._asdict() | {"candidates": [str(a) for a in entry.candidates]}
+                    for entry in device.opencl
+                ],
+                **locality_document(device),
+                "nic": nic,
+            }
+            for device, nic in zip(machine.devices, nics, strict=True)
+        ]
+    }
+
+
+def machine_document(machine: Machine) -> Document:
+    names: dict[object, list[str]] = {}
+    for entry in machine.reader.hardware.kernel_names:
+        names.setdefault(entry.address, []).append(entry.name)
+    efficiency = machine.efficiency_cpus
+    return {
+        "cpus": str(machine.cpus),
+        "allowed_cpus": str(machine.allowed_cpus),
+        "allowed_nodes": machine.allowed_nodes,
+        "isolated_cpus": str(machine.isolated_cpus),
+        "offline_cpus": str(machine.offline_cpus),
+        "cpu_quota": machine.cpu_quota,
+        "packages": [{"cpus": str(cpus)} for cpus in machine.packages],
+        "cores": [
+            {"cpus": str(cpus), "kind": "efficiency" if cpus & efficiency else "performance"}
+            for cpus in machine.cores
+        ],
+        "caches": [cache._asdict() | {"cpus": str(cache.cpus)} for cache in machine.caches],
+        "numa_nodes": [
+            {
+                "id": node.id,
+                "cpus": str(node.cpus),
+                "memory_bytes": node.memory_bytes,
+                "memory_kind": node.memory_kind,
+                "distances": node.distances,
+            }
+            for node in machine.numa_nodes
+        ],
+        "pci": [
+            {
+                "address": str(device.address),
+                "parent": text(device.parent),
+                "root": device.root,
+                "class": f"{device.class_id:04x}",
+                "vendor": None if device.vendor_id is None else f"{device.vendor_id:04x}",
+                "device": None if device.device_id is None else f"{device.device_id:04x}",
+                "names": names.get(device.address, []),
+                "cpus": str(device.cpus),
+                "numa_nodes": device.numa_nodes,
+                "locality": device.locality,
+            }
+            for device in machine.pci
+        ],
+    }
+
+
+def process_document(process: Process) -> Document:
+    return process._asdict() | {
+        "devices": [device.name for device in process.devices],
+        "pci": [str(device.pci) for device in process.devices if device.pci],
+        "cpus": str(process.cpus),
+        "threads": [{"cpus": str(cpus), "count": n} for cpus, n in process.threads.items()],
+        "memory": {node: round(share, 4) for node, share in process.memory.items()},
+    }

@@ -1,0 +1,17 @@
+"""The graph as GraphML."""
+
+from __future__ import annotations
+
+import networkx
+
+from topomap.model.machine import Machine
+
+
+def graphml(machine: Machine) -> str:
+    graph = machine.graph.copy()
+    for _, data in graph.nodes(data=True):
+        # GraphML has numbers and strings, and no null.
+        plain = {k: v if isinstance(v, int) else str(v) for k, v in data.items() if v is not None}
+        data.clear()
+        data.update(plain)
+    return "\n".join(networkx.generate_graphml(graph))

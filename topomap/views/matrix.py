@@ -1,0 +1,76 @@
+"""Device-to-device paths, as `nvidia-smi topo -m` shows them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from topomap.model.device import Device
+from topomap.model.machine import Machine
+from topomap.model.paths import path_kind, upstream
+from topomap.placement.nics import list_nics
+from topomap.views.outline import brief
+from topomap.views.text import numbers, table
+
+_LEGEND = {
+    "NV": "NV#   # bonded NVLinks",
+    "XGMI": "XGMI  AMD's Infinity Fabric",
+    "PIX": "PIX   at most one PCIe switch",
+    "PXB": "PXB   several switches, no host bridge",
+    "PHB": "PHB   through one host bridge",
+    "NODE": "NODE  between host bridges of one NUMA node",
+    "SYS": "SYS   between NUMA nodes",
+    "?": "?     NODE or SYS: locality is unknown",
+}
+
+
+class Matrix(NamedTuple):
+    gpus: list[Device]
+    nics: dict[str, str]  # each name's address
+    paths: dict[str, dict[str, str]]  # from each GPU to each GPU and NIC
+    pcie_paths: dict[str, dict[str, str]]  # the same, without NVLink and xGMI
+
+
+def build_matrix(machine: Machine) -> Matrix:
+    reader = machine.reader
+    gpus, nics = list(machine.gpus), list_nics(machine)
+    chains = {gpu.name: upstream(reader, gpu.pci) for gpu in gpus if gpu.pci}
+    chains |= {nic.name: nic.chain for nic in nics}
+    peers = {
+        link.ends: "XGMI" if link.kind == "xgmi" else f"NV{link.width or ''}"
+        for link in reader.peer_links
+    }
+    pcie = {
+        gpu.name: {
+            name: "X" if name == gpu.name else path_kind(chains[gpu.name], chain)
+            for name, chain in chains.items()
+        }
+        for gpu in gpus
+    }
+    paths = {
+        one: {
+            other: peers.get(frozenset((chains[one][0].address, chains[other][0].address)), kind)
+            for other, kind in row.items()
+        }
+        for one, row in pcie.items()
+    }
+    return Matrix(gpus, {nic.name: str(nic.chain[0].address) for nic in nics}, paths, pcie)
+
+
+def matrix_text(matrix: Matrix) -> str:
+    if not matrix.gpus:
+        return "No GPU found."
+    names = [gpu.name for gpu in matrix.gpus]
+    rows = [[name, *(matrix.paths[name][other] for other in names)] for name in names]
+    alike: dict[tuple[str, ...], list[str]] = {}
+    for nic in matrix.nics:
+        alike.setdefault(tuple(matrix.paths[name][nic] for name in names), []).append(nic)
+    rows += [[brief(nics), *kinds] for kinds, nics in alike.items()]
+    places: dict[tuple[str, str], list[str]] = {}
+    for gpu in matrix.gpus:
+        cpus = "unknown" if gpu.locality == "unknown" else str(gpu.cpus)
+        places.setdefault((numbers(gpu.numa_nodes, "?"), cpus), []).append(gpu.name)
+    homes = [(" ".join(gpus), *place) for place, gpus in places.items()]
+    used = {cell.rstrip("0123456789") for row in rows for cell in row[1:]}
+    legend = "\n".join(text for kind, text in _LEGEND.items() if kind in used)
+    parts = table(["", *names], rows), table(("GPU", "NODE", "NEARBY CPUS"), homes), legend
+    return "\n\n".join(filter(None, parts))

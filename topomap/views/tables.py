@@ -1,0 +1,69 @@
+"""The tables of `devices`, `plan` and `ps`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from topomap.model.device import Device
+from topomap.placement.values import Placement
+from topomap.views.text import numbers, table
+
+if TYPE_CHECKING:
+    from topomap.health.processes import Process
+
+
+def devices_table(devices: Sequence[Device], nics: Sequence[str | None]) -> str:
+    rows: list[Sequence[object] | str] = []
+    heading = None
+    for device, nic in zip(devices, nics, strict=True):
+        if not device.parent and heading != _heading(device):
+            rows.append(heading := _heading(device))
+        names = [name for name in device.aliases if not name.startswith("renderD")]
+        if not device.visible:
+            names.insert(0, "(withheld)" if device.withheld else "(hidden)")
+        known = device.locality != "unknown"
+        place = (numbers(device.numa_nodes), device.cpus) if known else ("?", "unknown")
+        rows.append((device.name, " ".join(names) or "-", device.pci or "-", *place, nic or "-"))
+    return table(("DEVICE", "ALSO", "PCI", "NODE", "NEARBY CPUS", "NIC"), rows)
+
+
+def _heading(device: Device) -> str:
+    notes = []
+    if queries := dict.fromkeys(entry.resolved_by for entry in device.opencl if entry.resolved_by):
+        notes.append(f"OpenCL placed by {', '.join(queries)}")
+    if any(entry.candidates for entry in device.opencl):
+        notes.append("address ambiguous")
+    if device.locality == "override":
+        notes.append("locality from an override")
+    return f"# {device.model or 'Unknown model'}" + (f" ({'; '.join(notes)})" if notes else "")
+
+
+def plan_table(placements: Iterable[Placement]) -> str:
+    rows = [
+        (
+            p.rank,
+            ",".join(p.devices) or "-",
+            p.cpus,
+            numbers(p.memory_nodes),
+            p.nic or "-",
+            p.fit,
+            p.reason,
+        )
+        for p in placements
+    ]
+    return table(("RANK", "GPU", "CPUS", "MEM", "NIC", "FIT", "REASON"), rows)
+
+
+def memory_text(process: Process) -> str:
+    shares = [f"{node}:{share:.0%}" for node, share in process.memory.items() if share >= 0.005]
+    return " ".join(shares) or "-"
+
+
+def processes_table(processes: Iterable[Process]) -> str:
+    rows: list[Sequence[object] | str] = []
+    for p in processes:
+        gpus = ",".join(device.name for device in p.devices) or "-"
+        rows.append((p.pid, p.user, p.name, gpus, p.cpus, memory_text(p), p.verdict))
+        rows.extend(f"  - {note}" for note in p.notes)
+    return table(("PID", "USER", "COMMAND", "GPU", "CPUS", "NODE:MEMORY", "VERDICT"), rows)

@@ -1,0 +1,158 @@
+"""The machine as a tree for the terminal."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.text import Text
+from rich.tree import Tree
+
+from topomap.model.cpuset import CpuSet
+from topomap.model.machine import Machine
+from topomap.views.outline import Branch, Leaf, brief, fold, node_detail, numbered, outline, summary
+from topomap.views.text import counted, has_colour, numbers, size, width
+
+_STYLES = {"gpu": "bold green", "accelerator": "green", "rdma": "cyan", "net": "cyan"}
+
+
+class _Part(NamedTuple):
+    """A package, node or L3, before identical siblings are folded."""
+
+    kind: str
+    number: int
+    cpus: CpuSet
+    detail: str
+    children: list[_Part]
+    roots: list[Branch]
+    cores: list[str]  # those that are in none of its children
+
+    @property
+    def shape(self) -> object:
+        """Equal for siblings that may fold. Those with devices never do."""
+        own = self.number if self.roots else None
+        return self.kind, self.detail, own, tuple(self.cores), *(c.shape for c in self.children)
+
+
+def tree_text(machine: Machine, everything: bool = False) -> str:
+    places = outline(machine, everything)
+    tree = Tree(Text(summary(machine), style="bold"))
+    for label, cpus in (("allowed", machine.allowed_cpus), ("isolated", machine.isolated_cpus)):
+        if cpus and cpus != machine.cpus:
+            tree.add(Text(f"{label} CPUs {cpus}"))
+    _add_parts(tree, _parts(machine, places))
+    for nodes, roots in places.items():
+        if len(nodes) != 1:
+            label = f"near numa:{numbers(nodes)}" if nodes else "locality unknown"
+            _add_io(tree.add(Text(label, style="bold")), roots, None, 2)
+    on_bus = machine.reader.hardware.pci_classes
+    for device in machine.devices:
+        if device.pci not in on_bus:
+            tree.add(Text(f"{device.name}  {device.model or ''}".rstrip()))
+    console = Console(
+        file=sys.stdout, width=width(), color_system="standard" if has_colour() else None
+    )
+    with console.capture() as capture:
+        console.print(tree)
+    return "\n".join(line.rstrip() for line in capture.get().splitlines())
+
+
+def _parts(machine: Machine, places: dict[tuple[int, ...], list[Branch]]) -> list[_Part]:
+    """Nest packages, nodes and L3s by their CPUs: either of the first two can hold the other."""
+    sizes = {cache.cpus: cache.size_bytes for cache in machine.caches if cache.level == 3}
+    parts = [
+        *(_Part("package", n, cpus, "", [], [], []) for n, cpus in enumerate(machine.packages)),
+        *(
+            _Part("numa", node.id, node.cpus, node_detail(node), [], places.get((node.id,), []), [])
+            for node in machine.numa_nodes
+        ),
+        *(
+            _Part("l3", n, cpus, size(sizes[cpus]) if sizes.get(cpus) else "", [], [], [])
+            for n, cpus in enumerate(machine.reader.hardware.l3)
+        ),
+    ]
+    top: list[_Part] = []
+    for part in sorted(parts, key=lambda part: -len(part.cpus)):
+        siblings = top
+        while part.cpus and (home := next((p for p in siblings if part.cpus <= p.cpus), None)):
+            siblings = home.children
+        siblings.append(part)
+    kinds = _core_kinds(machine)
+    for part in parts:
+        own = part.cpus - CpuSet().union(*(child.cpus for child in part.children))
+        found = Counter(kinds[cpu] for cpu in own if cpu in kinds)
+        part.cores.extend(counted(count, "core") + kind for kind, count in found.items())
+    return top
+
+
+def _add_parts(tree: Tree, parts: list[_Part], depth: int = 1, scale: int = 1) -> None:
+    """Add `parts`, which stand for those of `scale` folded parents."""
+    groups: dict[object, list[_Part]] = {}
+    for part in sorted(parts, key=lambda part: (not part.cpus, part.kind, part.number)):
+        groups.setdefault(part.shape, []).append(part)
+    for group in groups.values():
+        name, count = numbered(group[0].kind, [part.number for part in group]), len(group) // scale
+        inside = [child for part in group for child in part.children]
+        if group[0].kind == "package" and [c.cpus for c in inside] == [p.cpus for p in group]:
+            group, inside = inside, [child for part in inside for child in part.children]
+            name += " " + numbered(group[0].kind, [part.number for part in group])
+        first, cpus = group[0], CpuSet().union(*(part.cpus for part in group))
+        inline = first.kind == "l3" and len(first.cores) == 1
+        detail = ", ".join(filter(None, [first.detail, *(first.cores if inline else ())]))
+        words = [f"{count} x ({detail})" if count > 1 and detail else detail]
+        if first.kind == "numa":
+            words.append(f"CPUs {cpus}" if cpus else "no CPUs")
+        branch = tree.add(Text.assemble((name, "bold"), *(f"  {word}" for word in words if word)))
+        _add_parts(branch, inside, depth + 1, len(group))
+        for text in () if inline else first.cores:
+            branch.add(Text(text))
+        _add_io(branch, first.roots, cpus, depth + 1)
+
+
+def _core_kinds(machine: Machine) -> dict[int, str]:
+    """What each core is, by its first CPU: " x 2 threads, L2 1 MiB, L1d 48 KiB"."""
+    caches: dict[int, list[str]] = {}
+    for cache in reversed(machine.caches):
+        if cache.level < 3 and cache.kind != "instruction" and cache.size_bytes:
+            for cpu in cache.cpus:
+                name = f"L{cache.level}{'d' * (cache.kind == 'data')}"
+                caches.setdefault(cpu, []).append(f"{name} {size(cache.size_bytes)}")
+    small = machine.efficiency_cpus
+    kinds = {}
+    for core in machine.cores:
+        letter = "" if not small else " (E)" if core & small else " (P)"
+        shape = f"{letter} x {counted(len(core), 'thread')}"
+        kinds[core.first] = ", ".join([shape, *caches.get(core.first, ())])
+    return kinds
+
+
+def _add_io(tree: Tree, items: Iterable[Branch | Leaf], cpus: CpuSet | None, depth: int) -> None:
+    """`cpus` are those already shown above, which need no repeating."""
+    for item in fold(list(items)):
+        if not isinstance(item, Branch):
+            tree.add(_leaves_text(item, cpus, width() - 4 * depth))
+        elif item.kind == "root" and len(fold(item.children)) == 1:
+            _add_io(tree, item.children, cpus, depth)
+        else:
+            label = "  ".join(filter(None, (f"{item.kind} {item.name}", item.speed)))
+            _add_io(tree.add(Text(label)), item.children, cpus, depth + 1)
+
+
+def _leaves_text(group: list[Leaf], cpus: CpuSet | None, room: int) -> Text:
+    leaf, name = group[0], brief([each.name for each in group])
+    address = "" if leaf.name == str(leaf.pci.address) else str(leaf.pci.address)
+    before = [brief(list(leaf.aliases)), address] if len(group) == 1 else []
+    after = [
+        counted(leaf.partitions, "partition") if leaf.partitions else "",
+        leaf.speed,
+        f"CPUs {leaf.pci.cpus}" if cpus and leaf.pci.cpus != cpus else "",
+        "" if leaf.visible else "(not visible)",
+    ]
+    model = f"{len(group)} x {leaf.model}" if len(group) > 1 else leaf.model
+    # The model's name gives way, so that a device takes one line.
+    most = max(room - len("  ".join(filter(None, (name, *before, *after)))) - 2, 16)
+    words = [*before, model if len(model) <= most else f"{model[: most - 2]}..", *after]
+    return Text.assemble((name, _STYLES.get(leaf.kind, "")), *(f"  {w}" for w in words if w))
