@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from topomap.discovery.load import load
 from topomap.discovery.reader import Discovery
+from topomap.discovery.source import RECORDING_MARK
 from topomap.formats.archive import write_archive
 from topomap.formats.files import write_file
 from topomap.formats.manifest import MANIFEST, Manifest, encode_manifest
@@ -56,4 +57,5 @@ def record(path: str | os.PathLike[str], machine: Machine | None = None) -> None
         reader.host_setup,
     )
     tree.add_file(MANIFEST, encode_manifest(manifest))
+    tree.add_file(RECORDING_MARK, b"See ../topomap.json\n")
     write_file(os.fspath(path), write_archive(tree))

@@ -17,6 +17,8 @@ from topomap.sysfs.hardware import SysfsHardware
 from topomap.sysfs.tree import Folder, LiveRoot, Tree
 
 FILE_LIMIT = 64 << 20
+# Tells a recording whose sys/ and proc/ were copied without the manifest from any other copy.
+RECORDING_MARK = "proc/topomap-recording"
 
 # Binding exports the mask that it found and the one that it applied.
 FOUND_CPUS, APPLIED_CPUS = "TOPOMAP_FOUND_CPUS", "TOPOMAP_APPLIED_CPUS"
@@ -102,6 +104,9 @@ def open_tree(tree: Tree, name: str) -> Source:
 
 def _open_copy(files: Files) -> Source:
     hardware = SysfsHardware(files)
+    if files.exists(RECORDING_MARK):
+        message = "this recording has lost its topomap.json, and with it what its job could see"
+        files.notices.add("manifest-missing", message)
     cpus, nodes = read_status(files)
     context = Context({}, cpus or hardware.cgroup.cpus, nodes or hardware.cgroup.nodes)
     return Source(hardware, context, files.notices)

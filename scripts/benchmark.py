@@ -1,0 +1,115 @@
+#!/usr/bin/env python3
+"""Measures topomap beside hwloc, and prints each figure against its target.
+
+usage: .venv/bin/python scripts/benchmark.py [ROUNDS]
+
+The machines are built ones, as folders, with 8 GPUs and 200 PCI devices. The contestants of a
+row take turns, and each figure is the median of its rounds. hwloc-calc comes from PATH.
+"""
+
+import compileall
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import topomap
+from topomap.testing import build
+
+ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 15
+TOPOMAP = str(Path(sys.executable).with_name("topomap"))
+PYTHON = [sys.executable, "-c"]
+COMMANDS = [
+    *("devices", "cpus gpu:0", "matrix", "doctor", "info", "run --dry-run", "record {tmp}/r.tgz"),
+    *(f"show --format {form}" for form in "tree json svg graphml hwloc-xml nccl-xml gres".split()),
+    *(f"plan --format {form}" for form in "table svg rankfile".split()),
+]
+
+# A child's peak memory starts at its parent's, so a small process does the starting.
+LAUNCHER = """
+import os, sys, time
+quiet = [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_WRONLY, 0) for fd in (1, 2)]
+start = time.perf_counter()
+pid = os.posix_spawnp(sys.argv[1], sys.argv[1:], os.environ, file_actions=quiet)
+_, status, usage = os.wait4(pid, 0)
+print([(time.perf_counter() - start) * 1000, usage.ru_maxrss / 1024, status])
+"""
+
+
+def once(contestant):
+    """Milliseconds and, for a command, its peak MB."""
+    if callable(contestant):
+        start = time.perf_counter()
+        contestant()
+        return (time.perf_counter() - start) * 1000, 0
+    output = subprocess.check_output([sys.executable, "-Sc", LAUNCHER, *map(str, contestant)])
+    *figures, status = json.loads(output)
+    if status:
+        sys.exit(f"failed: {contestant}")
+    return figures
+
+
+def race(*contestants, rounds=ROUNDS):
+    results = [[once(each) for each in contestants] for _ in range(rounds + 1)][1:]
+    return [
+        [statistics.median(figures) for figures in zip(*runs, strict=True)]
+        for runs in zip(*results, strict=True)
+    ]
+
+
+def row(what, ours, theirs, most, unit="ms"):
+    verdict = "met" if ours <= most * theirs else "MISSED"
+    print(f"{what:<52}{ours:8.1f} /{theirs:7.1f} {unit} ={ours / theirs:6.2f}  <= {most:<5}{verdict}")
+
+
+def machine(folder, packages, cores_per_node):
+    shape = {"packages": packages, "cores_per_node": cores_per_node, "gpus": 8, "opencl": False}
+    shape["l3_per_node"] = cores_per_node // 8
+    spare = 200 - len(build(**shape).load().pci)
+    return build(**shape, other_devices=spare).remove("topomap.json").write(folder)
+
+
+def on_built_machines(tmp):
+    small, large = machine(f"{tmp}/small", 2, 64), machine(f"{tmp}/large", 8, 160)
+
+    def hwloc(tree):
+        return ["hwloc-calc", "-i", tree, f"pci={topomap.load(tree).gpus[0].pci}"]
+
+    ours, theirs = race(lambda: topomap.plan(topomap.load(small)), hwloc(small))
+    row("load() and plan(), 256 CPUs / hwloc-calc", ours[0], theirs[0], 0.25)
+    ours, theirs = race([TOPOMAP, "cpus", "gpu:0", "--from", large], hwloc(large))
+    row("cpus gpu:0, 2,560 CPUs / hwloc-calc", ours[0], theirs[0], 0.25)
+    ours, theirs = race([TOPOMAP, "run", "--", "true"], [*PYTHON, "pass"], rounds=3 * ROUNDS)
+    row("run -- true / python -c pass", ours[0], theirs[0], 4)
+    row("run -- true / 25 MB", ours[1], 25, 1, "MB")
+    for command in COMMANDS:
+        words = [TOPOMAP, *command.format(tmp=tmp).split(), "--from"]
+        big, little = race([*words, large], [*words, small], rounds=3)
+        name = command.partition(" {")[0]
+        row(f"{name}, 2,560 / 256 CPUs", big[0], little[0], 12)
+        row("", big[1], little[1], 12, "MB")
+
+
+def on_a_gpu():
+    listing = "import pyopencl as cl; print([p.get_devices() for p in cl.get_platforms()])"
+    nvml = "from pynvml import *; nvmlInit(); nvmlDeviceGetCpuAffinity(nvmlDeviceGetHandleByIndex(0), 8)"
+    ours, theirs = race([TOPOMAP, "devices"], [*PYTHON, listing])
+    row("devices / a pyopencl listing", ours[0], theirs[0], 1.3)
+    ours, hwloc, pynvml = race(
+        [TOPOMAP, "devices", "--no-opencl"], ["hwloc-calc", "os=opencl0d0"], [*PYTHON, nvml]
+    )
+    row("devices --no-opencl / hwloc-calc os=opencl0d0", ours[0], hwloc[0], 1)
+    row("devices --no-opencl / a pynvml query", ours[0], pynvml[0], 1)
+
+
+if __name__ == "__main__":
+    compileall.compile_dir(Path(topomap.__file__).parent, quiet=1)  # as an install leaves it
+    print(subprocess.check_output(["hwloc-calc", "--version"], text=True).strip(), sys.version)
+    if shutil.which("nvidia-smi"):
+        on_a_gpu()
+    with tempfile.TemporaryDirectory() as scratch:
+        on_built_machines(scratch)

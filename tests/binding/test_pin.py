@@ -1,0 +1,125 @@
+"""`pin`, `pinned` and `WorkerPool`. What changes a process for good runs in another one."""
+
+import os
+import threading
+
+import pytest
+
+import topomap
+from tests.helpers import SERVER, assert_disjoint, load_once, python
+from topomap import CpuSet
+
+
+def mask(thread=0):
+    return CpuSet(os.sched_getaffinity(thread))
+
+
+def test_pinned_moves_every_thread_and_puts_all_back(two_cores):
+    stop, env = threading.Event(), dict(os.environ)
+    early, late = (threading.Thread(target=stop.wait) for _ in range(2))
+    early.start()
+    try:
+        with pytest.raises(KeyError), topomap.pinned(rank=1, size=2) as placement:
+            late.start()
+            assert placement.applied and placement == topomap.current_placement()
+            assert mask() == mask(early.native_id) == placement.cpus < two_cores.allowed_cpus
+            raise KeyError
+        assert mask() == mask(early.native_id) == mask(late.native_id) == two_cores.allowed_cpus
+        assert dict(os.environ) == env
+    finally:
+        stop.set()
+
+
+def test_a_second_pin_is_not_confined_by_the_first(two_cores):
+    with topomap.pinned(rank=0, size=2) as first, topomap.pinned(rank=1, size=2) as second:
+        assert_disjoint([first.cpus, second.cpus], 2)
+
+
+def test_with_no_gpu_nothing_changes():
+    if topomap.load(opencl=False).gpus:
+        pytest.skip("this machine has a GPU")
+    assert not topomap.pin().applied
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error"),
+    [
+        ({"device": "numa:999"}, topomap.SelectorError),
+        ({"device": 0}, topomap.SelectorError),
+        ({"cores_per_worker": 999}, topomap.PlanError),
+        ({"rank": 2, "size": 2}, topomap.PlanError),
+        ({"size": 2}, topomap.PlanError),
+        ({"memory": "near"}, topomap.PlanError),
+        ({"sise": 2}, TypeError),
+    ],
+)
+def test_wrong_arguments_are_errors(arguments, error):
+    with pytest.raises(error):
+        topomap.pin(**arguments)
+
+
+def test_a_recording_cannot_be_bound_to():
+    with pytest.raises(topomap.BindError, match="not this one"):
+        topomap.pin(machine=load_once(SERVER))
+
+
+def test_a_mask_that_the_kernel_narrows_is_noticed(two_cores):
+    machine = topomap.load(allowed_cpus=CpuSet([9999]) | two_cores.allowed_cpus)
+    machine.reader.hardware.online |= CpuSet([9999])  # as if it went offline a moment ago
+    request = {"machine": machine, "rank": 0, "size": 1, "devices": "machine"}
+    with pytest.warns(topomap.TopomapWarning) as caught, topomap.pinned(**request) as placement:
+        assert placement.cpus == two_cores.allowed_cpus
+    assert "the kernel gave" in str(caught[-1].message) and caught[-1].filename == __file__
+
+
+def test_strict_raises_in_place_of_warning(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "x")
+    with pytest.warns(topomap.TopomapWarning, match="LOCAL_RANK") as caught:
+        assert not topomap.pin().applied
+    assert caught[0].filename == __file__
+    with pytest.raises(topomap.BindError, match="LOCAL_RANK"):
+        topomap.pin(strict=True)
+
+
+OPENMP = """
+import ctypes, json, os, warnings, topomap
+ctypes.CDLL("libgomp.so.1")
+shrunk = len(os.sched_getaffinity(0))
+with warnings.catch_warnings(record=True) as caught:
+    placement = topomap.pin(rank=1, size=2)
+print(json.dumps([shrunk, str(placement.cpus), [str(w.message) for w in caught]]))
+"""
+
+
+def test_openmp_is_noticed(two_cores):
+    shrunk, cpus, (warning,) = python(OPENMP, env={"OMP_PROC_BIND": "true"})
+    assert (shrunk, cpus) == (1, str(topomap.plan(two_cores, 2)[1].cpus)) and "OpenMP" in warning
+
+
+def report(_=None):
+    return topomap.current_placement(), mask(), topomap.pin().cpus, os.environ.get("MARK")
+
+
+def mark(value):
+    os.environ["MARK"] = value
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_pool(two_cores, method):
+    # The parent is pinned to the first worker's cores, and the second worker still gets its own.
+    with (
+        topomap.pinned(rank=0, size=2),
+        topomap.WorkerPool(2, mp_context=method, initializer=mark, initargs=("x",)) as pool,
+    ):
+        assert [p.cpus for p in pool.placements] == [p.cpus for p in topomap.plan(two_cores, 2)]
+        expected = [(p, p.cpus, p.cpus, "x") for p in pool.placements]
+        assert pool.broadcast(report) == expected
+        assert set(pool.map(report, range(6))) <= set(expected)
+        with pytest.raises(ZeroDivisionError):
+            pool.broadcast(divmod, 1, 0)
+        assert pool.submit(pow, 2, 5).result() == 32
+
+
+def test_an_impossible_pool_fails_before_it_starts():
+    with pytest.raises(topomap.PlanError):
+        topomap.WorkerPool(cores_per_worker=999)

@@ -1,0 +1,152 @@
+"""`topomap run`, as real processes."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+import topomap
+from tests.helpers import PRINT_CPUS, SERVER, TOPOMAP, assert_disjoint, masks, shell, wait_until
+
+HEAVY = {"pyopencl", "numpy", "networkx", "psutil", "pyudev", "rich", "subprocess"}
+
+
+def test_it_binds_and_then_becomes_the_command(two_cores):
+    cpu = max(two_cores.allowed_cpus)
+    script = "echo $$ $PPID $OMP_NUM_THREADS; awk '/^Cpus_allowed_list/ {print $2}' /proc/$$/status"
+    result = shell(TOPOMAP, "run", "--near", f"cpu:{cpu}", "--", "sh", "-c", script)
+    _, parent, threads, cpus = result.stdout.split()
+    assert (int(parent), threads, result.stderr) == (os.getpid(), "1", "")
+    assert topomap.CpuSet(cpus) == next(core for core in two_cores.cores if cpu in core)
+
+
+@pytest.mark.parametrize("options", [(), ("--workers", "1")])
+def test_signals_and_locale_are_as_a_shell_leaves_them(options):
+    show = ("sh", "-c", "echo $LC_CTYPE; exec grep -E '^Sig(Ign|Blk)' /proc/self/status")
+    env = {"LANG": "C", "LC_ALL": ""}
+    assert shell(TOPOMAP, "run", *options, *show, env=env).stdout == shell(*show, env=env).stdout
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (("--", "sh", "-c", "exit 7"), 7),
+        (("--", "no-such-command"), 127),
+        (("--workers", "2", "--", "no-such-command"), 127),
+        (("--", "/etc/passwd"), 126),
+        (("--cores-per-worker", "999", "--", "echo", "ran"), 125),
+        (("--workers", "2", "--cores-per-worker", "999", "--", "echo", "ran"), 125),
+        (("--near", "gpu:99", "--no-opencl", "--", "echo", "ran"), 125),
+        (("--from", SERVER, "--", "echo", "ran"), 125),
+        (("--bogus", "--", "echo", "ran"), 125),
+        ((), 125),
+    ],
+)
+def test_statuses(arguments, status):
+    result = shell(TOPOMAP, "run", *arguments, check=False)
+    assert (result.returncode, result.stdout) == (status, "")
+    assert result.stderr.count("\n") == (status != 7)
+
+
+@pytest.mark.parametrize("env", [{"LOCAL_RANK": "x"}, {"TOPOMAP_LOCALITY": "/missing.toml"}])
+def test_trouble_in_the_environment_is_one_warning_unless_strict(env):
+    result = shell(TOPOMAP, "run", "echo", "ran", env=env)
+    assert (result.stdout, result.stderr.count("\n")) == ("ran\n", 1)
+    assert shell(TOPOMAP, "run", "--strict", "true", env=env, check=False).returncode == 125
+
+
+def test_disable(two_cores):
+    result = shell(TOPOMAP, "run", "--near", "core:0", *PRINT_CPUS, env={"TOPOMAP_DISABLE": "1"})
+    assert masks(result) == [two_cores.allowed_cpus]
+
+
+def test_a_nested_run_starts_from_the_mask_that_was_found(two_cores):
+    first, last = (f"cpu:{pick(two_cores.allowed_cpus)}" for pick in (min, max))
+    outer = (TOPOMAP, "run", "--near", first)
+    assert int(last[4:]) in masks(shell(*outer, TOPOMAP, "run", "--near", last, *PRINT_CPUS))[0]
+    assert masks(shell(*outer, TOPOMAP, "run", *PRINT_CPUS)) == masks(shell(*outer, *PRINT_CPUS))
+    theirs = ("taskset", "-c", first[4:], TOPOMAP, "run", "--near", last, *PRINT_CPUS)
+    assert masks(shell(*theirs)) == [topomap.CpuSet(first[4:])]
+
+
+@pytest.mark.parametrize(
+    "command",
+    [(TOPOMAP, "run", "--near", "numa:0", "true"), ("-c", "import topomap; topomap.pin()")],
+)
+def test_nothing_heavy_is_imported_and_no_driver_starts(command):
+    report = shell(sys.executable, "-X", "importtime", *command).stderr
+    imported = {line.rpartition("|")[2].strip() for line in report.splitlines()}
+    assert "topomap.placement.planner" in imported and not imported & HEAVY
+
+
+def test_workers_get_ranks_and_disjoint_cores(two_cores):
+    assert_disjoint(masks(shell(TOPOMAP, "run", "--workers", 2, *PRINT_CPUS)), 2)
+    ranks = shell(TOPOMAP, "run", "--workers", 2, "sh", "-c", "echo $LOCAL_RANK/$LOCAL_WORLD_SIZE")
+    assert sorted(ranks.stdout.split()) == ["0/2", "1/2"]
+
+
+def start_workers(script, count):
+    """Starts two workers, and waits for `count` processes to print their ids."""
+    command = [TOPOMAP, "run", "--workers", "2", "sh", "-c", script]
+    parent = subprocess.Popen(command, stdout=subprocess.PIPE, stdin=subprocess.PIPE, text=True)
+    return parent, [int(parent.stdout.readline()) for _ in range(count)]
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_a_failure_stops_the_rest_and_leaves_no_orphan():
+    script = """trap '' TERM; setsid sleep 600 & echo $!; echo $$
+                if [ $LOCAL_RANK = 1 ]; then read go; exit 9; fi; sleep 600"""
+    parent, pids = start_workers(script, 4)
+    parent.communicate("go\n", timeout=60)
+    assert parent.returncode == 9 and all(map(is_gone, pids))
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_signals_are_forwarded(number):
+    parent, _ = start_workers(
+        f"trap 'echo got; exit 0' {int(number)}; echo $$; sleep 600 & wait", 2
+    )
+    parent.send_signal(number)
+    assert (parent.communicate(timeout=60)[0], parent.returncode) == ("got\ngot\n", 0)
+
+
+def test_workers_end_even_if_the_parent_is_killed():
+    parent, pids = start_workers("sleep 600 & echo $!; echo $$; wait", 4)
+    parent.kill()
+    parent.communicate(timeout=60)
+    assert wait_until(lambda: all(map(is_gone, pids)))
+
+
+def test_64_ranks_at_once_agree_on_one_plan(tmp_path):
+    source = shutil.unpack_archive(SERVER, tmp_path) or tmp_path
+    command = [
+        TOPOMAP,
+        "run",
+        "--dry-run",
+        "--nic",
+        "--from",
+        source,
+        "--env",
+        "LOCAL_WORLD_SIZE=64",
+    ]
+    ranks = [
+        subprocess.Popen(
+            [*command, "--env", f"LOCAL_RANK={rank}"], stdout=subprocess.PIPE, text=True
+        )
+        for rank in range(64)
+    ]
+    for process, worker in zip(
+        ranks, topomap.plan(topomap.load(source), 64, nic=True), strict=True
+    ):
+        account = process.communicate(timeout=300)[0]
+        assert f"CPUs {worker.cpus}," in account and f"={worker.nic}:1" in account

@@ -1,0 +1,87 @@
+import json
+import os
+from types import SimpleNamespace
+
+import pytest
+
+from tests.helpers import ROOT, shell
+from topomap.cli.main import main
+from topomap.model.reader import VISIBILITY_VARIABLES
+from topomap.placement.launchers import LAUNCHERS
+
+
+def pytest_addoption(parser):
+    parser.addoption("--large", action="store_true", help="also test PyTorch, Ray and Slurm")
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "large" in item.keywords and not config.getoption("--large"):
+            item.add_marker(pytest.mark.skip(reason="a large download: run scripts/test --large"))
+
+
+@pytest.fixture(autouse=True)
+def plain_environment():
+    """No variable of the host's, or of an earlier test's, decides anything."""
+    before = dict(os.environ)
+    ranks = [launcher.rank_variable for launcher in LAUNCHERS]
+    for name in before:
+        if name.startswith(("TOPOMAP_", "OMP_", "NCCL_")) or name in (
+            *VISIBILITY_VARIABLES,
+            *ranks,
+        ):
+            del os.environ[name]
+    os.environ["COLUMNS"] = "80"
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process."""
+
+    def run(*arguments, status=0):
+        returned = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert status is None or returned == status, out + err
+        document = json.loads(out) if "--json" in arguments and out else None
+        return SimpleNamespace(status=returned, out=out, err=err, json=document)
+
+    return run
+
+
+@pytest.fixture
+def refused(cli):
+    """Runs a command that must fail on its input, and returns its one line."""
+
+    def run(*arguments, status=2):
+        result = cli(*arguments, status=status)
+        assert result.out == "" and result.err.count("\n") == 1, result
+        assert result.err.startswith("topomap: ")
+        return result.err
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def drivers(tmp_path_factory):
+    """A folder with the programs and libraries of tests/drivers, compiled."""
+    folder, library = tmp_path_factory.mktemp("drivers"), ("-shared", "-fPIC")
+    for source, target, flags in (
+        ("opencl.c", "libtesticd.so", library),
+        ("cuda.c", "libcuda.so.1", library),
+        ("no-mempolicy.c", "no-mempolicy", ()),
+    ):
+        shell("cc", "-Wall", *flags, "-o", folder / target, ROOT / "tests" / "drivers" / source)
+    return folder
+
+
+@pytest.fixture
+def two_cores():
+    import topomap
+
+    machine = topomap.load(opencl=False)
+    if sum(bool(core & machine.allowed_cpus) for core in machine.cores) < 2:
+        pytest.skip("needs two cores")
+    return machine

@@ -1,0 +1,161 @@
+"""cuda:N and hip:N, on built machines."""
+
+import errno
+import os
+
+import pytest
+
+import topomap
+from tests.helpers import PCI, codes
+from topomap.discovery.reader import Discovery, Settings
+from topomap.sysfs.kfd import NODES
+from topomap.testing import build
+
+
+def server(**options):
+    return build(cores_per_node=20, gpus=8, opencl=False, **options)
+
+
+def numbered(machine):
+    devices = [d for d in machine.devices if d.runtime_name]
+    return [d.name[4:] for d in sorted(devices, key=lambda d: int(d.runtime_name.split(":")[1]))]
+
+
+def test_the_dask_cuda_case():
+    machine = server().load(env={"CUDA_VISIBLE_DEVICES": "4"})
+    assert str(machine.device("cuda:0").cpus) == "20-39,60-79"
+    assert [gpu.visible for gpu in machine.gpus] == [n == 4 for n in range(8)]
+    with pytest.raises(topomap.SelectorError, match="CUDA_VISIBLE_DEVICES=4 leaves cuda:0"):
+        machine.device("cuda:1")
+
+
+@pytest.mark.parametrize(
+    ("value", "expected", "warns"),
+    [
+        ("3, 1 ,", "31", False),
+        ("", "", False),
+        ("2,-1,3", "2", False),
+        ("2,9,3", "2", True),
+        ("2,2", "", True),
+        ("1x", "1", False),
+        ("GPU-A5B0,GPU-a1", "51", False),
+        ("GPU-a", "", True),
+        ("gpu-a5", "", True),
+        ("GPU-a5,0", "5", True),
+        ("all", "", True),
+    ],
+)
+def test_cuda_visible_devices(value, expected, warns):
+    machine = server().load(env={"CUDA_VISIBLE_DEVICES": value})
+    assert (numbered(machine), codes(machine)) == (list(expected), ["visibility"] * warns)
+
+
+@pytest.mark.parametrize(
+    ("env", "expected"),
+    [
+        ({"ROCR_VISIBLE_DEVICES": " 5, 2,5,1"}, "52"),
+        ({"ROCR_VISIBLE_DEVICES": "gpu-A3"}, "3"),
+        ({"ROCR_VISIBLE_DEVICES": ""}, ""),
+        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,2,0"}, "64"),
+        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "7"}, "7"),
+        ({"HIP_VISIBLE_DEVICES": "1, 2"}, "1"),
+        ({"GPU_DEVICE_ORDINAL": "1"}, "01234567"),
+    ],
+)
+def test_rocm_variables(env, expected):
+    assert numbered(server(vendor="amd").load(env=env)) == list(expected)
+
+
+@pytest.mark.parametrize("vendor", ["nvidia", "amd"])
+def test_only_gpus_that_can_be_opened_are_numbered(vendor):
+    built = server(vendor=vendor, withheld=[0, 1, 2, 3, 4, 7])
+    machine = built.load()
+    assert (numbered(machine), len(machine.gpus)) == (["5", "6"], 8)
+    assert numbered(built.load(env={"CUDA_VISIBLE_DEVICES": "1"})) == ["6"]
+    assert len(numbered(built.remove("dev").load())) == 8  # no evidence, so none is withheld
+
+
+def test_a_container_without_gpus_withholds_all():
+    built = server(withheld=range(8)).remove("dev/nvidiactl")
+    assert len(numbered(built.set("proc/mounts", "udev /dev devtmpfs rw 0 0").load())) == 8
+    assert numbered(built.set("proc/mounts", "tmpfs /dev tmpfs rw 0 0").load()) == []
+
+
+def test_a_filtered_procfs_withholds():
+    assert numbered(server().remove("proc/driver/nvidia/gpus/0000:13:00.0").load()) == list(
+        "1234567"
+    )
+
+
+def test_minors_need_not_follow_pci_order():
+    built = build(gpus=2, withheld=[0])
+    for address, minor in (("13", 1), ("23", 0)):
+        built.set(
+            f"proc/driver/nvidia/gpus/0000:{address}:00.0/information", f"Device Minor: {minor}"
+        )
+    assert numbered(built.load()) == ["0"]
+
+
+def test_kfd_nodes_that_are_refused_are_skipped_and_those_unreadable_cast_doubt():
+    built = server(vendor="amd")
+    built._tree.add_unreadable(f"{NODES}/1/properties", errno.EPERM)
+    assert (numbered(built.load()), codes(built.load())) == (list("1234567"), [])
+    assert "numbering-uncertain" in codes(built.set(f"{NODES}/2/properties", "junk").load())
+
+
+def mixed():
+    return build(gpus=2, opencl=False).set(f"{PCI}/0000:13:00.0/device", "0x1eb8")
+
+
+def test_mixed_models_are_uncertain_without_cudas_answer():
+    assert codes(mixed().load()) == ["numbering-uncertain"]
+    assert codes(mixed().load(env={"CUDA_DEVICE_ORDER": "PCI_BUS_ID"})) == []
+    assert codes(mixed().load(env={"CUDA_VISIBLE_DEVICES": "GPU-a1"})) == []
+
+
+def test_mixed_models_take_cudas_order_and_a_recording_keeps_it(drivers, tmp_path):
+    env = os.environ | {"LD_LIBRARY_PATH": str(drivers), "TEST_CUDA": "0000:23:00.0,0000:13:00.0"}
+    source = mixed().load().reader.source
+    live = source._replace(context=source.context._replace(env=env, live=True))
+    machine = topomap.Machine(Discovery(live, Settings(opencl=False)))
+    assert (numbered(machine), codes(machine)) == (["1", "0"], [])
+    topomap.record(tmp_path / "r.tar.gz", machine)
+    replay = topomap.load(tmp_path / "r.tar.gz", env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert (numbered(replay), codes(replay)) == (["1"], [])
+
+
+def test_an_order_that_cuda_rejects_is_reported():
+    machine = server().load(env={"CUDA_DEVICE_ORDER": "pci_bus_id"})
+    assert numbered(machine) == [] and "PCI_BUS_ID" in machine.warnings[0].message
+
+
+def test_mig():
+    built = build(gpus=2, partitions=3)
+    machine = built.load()
+    assert numbered(machine) == ["0.0", "0.1", "0.2", "1.0", "1.1", "1.2"]
+    instance = machine.device("gpu:1.2")
+    for value in (instance.uuid, f"MIG-{machine.gpus[1].uuid}/3/0"):
+        one = built.load(env={"CUDA_VISIBLE_DEVICES": value})
+        assert (numbered(one), codes(one)) == (["1.2"], [])
+        assert one.device("cuda:0").cpus == machine.gpus[1].cpus
+
+
+def test_a_mig_id_that_nobody_can_place_is_uncertain():
+    machine = server().load(
+        env={"CUDA_VISIBLE_DEVICES": "MIG-11111111-0000-4000-8000-000000000000"}
+    )
+    with pytest.raises(topomap.SelectorError, match="uncertain"):
+        machine.device("cuda:0")
+
+
+def test_an_integrated_gpu_does_not_shift_the_ranks():
+    built = build(gpus=2)
+    for name, value in {"class": "0x030000", "vendor": "0x8086", "numa_node": "0"}.items():
+        built.set(f"{PCI}/0000:00:02.0/{name}", value)
+    assert [worker.devices for worker in topomap.plan(built.load())] == [("gpu:1",), ("gpu:2",)]
+
+
+def test_the_hosts_variables_do_not_count_for_a_recording(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    monkeypatch.setenv("TOPOMAP_LOCALITY", "missing.toml")
+    assert numbered(topomap.load(build(gpus=2).write(tmp_path / "m"))) == ["0", "1"]

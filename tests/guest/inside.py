@@ -1,0 +1,237 @@
+"""Tests that run as root inside scripts/numa-guest. They change the machine."""
+
+import contextlib
+import json
+import mmap
+import os
+import re
+import subprocess
+import threading
+import warnings
+from pathlib import Path
+
+import pytest
+
+import topomap
+from tests.helpers import PRINT_CPUS, TOPOMAP, masks, python, shell
+from topomap import CpuSet
+from topomap.cli.main import main
+
+GPUS = "0000:23:00.0", "0000:43:00.0"
+CGROUP = Path("/sys/fs/cgroup")
+# Touches 8 MB, and then prints its CPUs and its memory map.
+TOUCH = """BEGIN { s = "x"; for (i = 0; i < 23; i++) s = s s
+    while ((getline line < "/proc/self/status") > 0) if (line ~ /^Cpus_allowed_list/) print line
+    while ((getline line < "/proc/self/numa_maps") > 0) print line }"""
+
+
+@pytest.fixture(autouse=True)
+def only_in_the_guest():
+    assert os.environ.get("OUT") == "/run/out", "run these through tests/guest/test_boot.py"
+
+
+@pytest.fixture
+def cli(capsys):
+    def run(*arguments):
+        status = main([*map(str, arguments), "--json", "--no-opencl"])
+        return json.loads(capsys.readouterr().out) | {"status": status}
+
+    return run
+
+
+def largest_mapping(text):
+    """The policy and the nodes of the largest anonymous mapping in a numa_maps."""
+    lines = [line for line in text.splitlines() if " anon=" in line]
+    line = max(lines, key=lambda line: int(re.search(r"anon=(\d+)", line)[1]))
+    return line.split()[1], {int(node) for node in re.findall(r" N(\d+)=", line)}
+
+
+def worker(*options, prefix=()):
+    result = shell(*prefix, TOPOMAP, "run", *options, "--", "awk", TOUCH)
+    return result.stdout.split()[1], *largest_mapping(result.stdout), result.stderr
+
+
+@contextlib.contextmanager
+def cgroup(**settings):
+    """A command prefix that runs in a new cgroup."""
+    (CGROUP / "cgroup.subtree_control").write_text("+cpuset +cpu")
+    (group := CGROUP / "job").mkdir()
+    for name, value in settings.items():
+        (group / name.replace("_", ".")).write_text(value)
+    yield "sh", "-c", f'echo $$ > {group}/cgroup.procs; exec "$@"', "sh"
+    group.rmdir()
+
+
+def test_the_machine():
+    machine = topomap.load(opencl=False)
+    assert [(str(g.pci), str(g.cpus)) for g in machine.gpus] == [
+        (GPUS[0], "0-7"),
+        (GPUS[1], "8-15"),
+    ]
+    assert [str(node.cpus) for node in machine.numa_nodes] == ["0-7", "8-15", ""]
+    assert machine.numa_nodes[0].distances == {0: 10, 1: 21, 2: 17}
+    assert len(machine.cores) == 8 and not machine.warnings
+    nics = [machine.device(w.nic).cpus for w in topomap.plan(machine, nic=True)]
+    assert nics == [gpu.cpus for gpu in machine.gpus]
+
+
+def test_a_worker_for_the_second_gpu():
+    assert worker("--near", "gpu:1", prefix=("taskset", "-c", "0-15")) == (
+        "8-15",
+        "default",
+        {1},
+        "",
+    )
+
+
+def test_memory_policies():
+    assert worker("--near", "gpu:1", "--memory", "bind")[1:3] == ("bind:1", {1})
+    assert worker("--near", "gpu:1", "--memory", "preferred")[1:3] == ("prefer:1", {1})
+    assert worker("--memory", "interleave")[1:3] == ("interleave:0-1", {0, 1})
+    with topomap.pinned(memory="preferred"):
+        assert "prefer (many):0-1" in Path("/proc/self/numa_maps").read_text()
+    assert "prefer" not in Path("/proc/self/numa_maps").read_text()
+
+
+def test_earlier_threads_move_and_their_pages_follow():
+    go, pages = threading.Event(), mmap.mmap(-1, 4 << 20)
+
+    def touch():
+        go.wait()
+        pages[::4096] = b"x" * (len(pages) // 4096)
+
+    with topomap.pinned("gpu:0"):
+        (thread := threading.Thread(target=touch)).start()
+        with topomap.pinned("gpu:1"):
+            assert CpuSet(os.sched_getaffinity(thread.native_id)) == CpuSet("8-15")
+            go.set()
+            thread.join()
+    assert re.search(r"/dev/zero.* N1=1024 ", Path("/proc/self/numa_maps").read_text())
+
+
+def test_a_pinned_parent_starts_workers_on_the_other_node():
+    with topomap.pinned("gpu:0"):
+        assert set(masks(shell(TOPOMAP, "run", "--per-gpu", *PRINT_CPUS))) == {
+            CpuSet("0-7"),
+            CpuSet("8-15"),
+        }
+
+
+def test_a_cgroup_cpuset_and_quota():
+    with cgroup(cpuset_cpus="0-5", cpuset_mems="0", cpu_max="400000 100000") as inside:
+        workers = json.loads(shell(*inside, TOPOMAP, "plan", "--json").stdout)["workers"]
+        assert worker("--near", "gpu:1", "--memory", "bind", prefix=inside)[:3] == (
+            "0-5",
+            "bind:0",
+            {0},
+        )
+    found = [(w["cpus"], w["fit"], w["memory_nodes"], w["threads"]) for w in workers]
+    assert found == [("0-3", "local", [0], 2), ("4-5", "remote", [0], 1)]
+
+
+def test_an_offline_cpu():
+    (online := Path("/sys/devices/system/cpu/cpu9/online")).write_text("0")
+    try:
+        assert worker("--near", "gpu:1") == ("8,10-15", "default", {1}, "")
+    finally:
+        online.write_text("1")
+
+
+def test_a_gpu_that_a_device_cgroup_withholds(tmp_path):
+    # The guest has no NVIDIA driver, so its procfs is built. The denial is the kernel's own.
+    for minor, address in enumerate(GPUS):
+        (folder := tmp_path / "nvidia" / "gpus" / address).mkdir(parents=True)
+        (folder / "information").write_text(f"Device Minor: \t {minor}\n")
+        os.mknod(f"/dev/nvidia{minor}", 0o20666, os.makedev(195, minor))
+    script = f"""set -e; mount --bind {tmp_path} /proc/driver
+        mount -t cgroup -o devices none /mnt; mkdir /mnt/job
+        echo 'c 195:0 rw' > /mnt/job/devices.deny; echo $$ > /mnt/job/cgroup.procs; exec "$@" """
+    inside = ("unshare", "--mount", "sh", "-c", script, "sh")
+    assert worker("--near", "cuda:0", prefix=inside) == ("8-15", "default", {1}, "")
+
+
+def test_a_refused_memory_policy():
+    refusing = (f"{os.environ['DRIVERS']}/no-mempolicy",)
+    assert worker("--near", "gpu:1", prefix=refusing) == ("8-15", "default", {1}, "")
+    *placed, warning = worker("--near", "gpu:1", "--memory", "bind", prefix=refusing)
+    assert placed == ["8-15", "default", {1}] and warning.count("\n") == 1 and "SYS_NICE" in warning
+    strict = shell(*refusing, TOPOMAP, "run", "--strict", "--memory", "bind", "true", check=False)
+    assert strict.returncode == 125
+
+
+def test_mpirun_with_its_default_binding():
+    shell("hostname", "localhost")
+
+    def ranks(count, *options):
+        mpirun = ("mpirun.openmpi", "--allow-run-as-root", "--tag-output", "-n", count)
+        result = shell(*mpirun, TOPOMAP, "run", *options, *PRINT_CPUS)
+        return [line.partition(":")[2] for line in sorted(result.stdout.split())], result.stderr
+
+    cpus, warnings = ranks(2)
+    assert (
+        cpus == ["0-1", "2-3"]
+        and warnings.count("--bind-to none") == 2
+        and "far from gpu:1" in warnings
+    )
+    assert ranks(2, "--rebind") == (["0-7", "8-15"], "")
+    assert ranks(3) == (["0-7", "8-15", "0-7"], "")
+
+
+def test_ps_and_pin_with_migration(cli):
+    hold = 'BEGIN { s = "x"; for (i = 0; i < 24; i++) s = s s; system("echo ready"); getline }'
+    with subprocess.Popen(["taskset", "-c", "0-7", "awk", hold], stdin=-1, stdout=-1) as job:
+        job.stdout.readline()
+        before = cli("ps", job.pid, "--device", "gpu:1", "--check")
+        assert (before["status"], before["processes"][0]["verdict"]) == (1, "remote")
+        cli("pin", job.pid, "--near", "gpu:1")
+        assert "far node" in cli("ps", job.pid, "--device", "gpu:1")["processes"][0]["notes"][0]
+        cli("pin", job.pid, "--near", "gpu:1", "--migrate")
+        after = cli("ps", job.pid, "--device", "gpu:1", "--check")
+        assert (after["status"], after["processes"][0]["verdict"]) == (0, "local")
+        assert after["processes"][0]["memory"]["1"] > 0.95
+        assert largest_mapping(Path(f"/proc/{job.pid}/numa_maps").read_text())[1] == {1}
+
+
+def test_watch():
+    def expect(*wanted):
+        left = set(wanted)
+        while left:
+            event = next(events)
+            left.discard((event.action, str(event.pci or event.name), str(event.cpus)))
+
+    with warnings.catch_warnings(action="error"):  # so the events are the kernel's
+        events = topomap.watch(timeout=120, interval=600)
+    Path(f"/sys/bus/pci/devices/{GPUS[1]}/remove").write_text("1")
+    expect(("removed", GPUS[1], "8-15"))
+    Path("/sys/bus/pci/rescan").write_text("1")
+    expect(("added", GPUS[1], "8-15"))
+    (online := Path("/sys/devices/system/cpu/cpu15/online")).write_text("0")
+    expect(("removed", "cpu:15", "15"), ("changed", GPUS[1], "8-14"))
+    online.write_text("1")
+    expect(("added", "cpu:15", "15"), ("changed", GPUS[1], "8-15"))
+
+
+def test_the_watch_command_sees_a_gpu_go_and_come_back_at_once():
+    with subprocess.Popen(
+        [TOPOMAP, "watch", "--json", "--timeout", "120"], stdout=-1, stderr=-1
+    ) as watch:
+        assert b"watching" in watch.stderr.readline()
+        Path(f"/sys/bus/pci/devices/{GPUS[0]}/remove").write_text("1")
+        Path("/sys/bus/pci/rescan").write_text("1")
+        events = (json.loads(line) for line in watch.stdout)
+        ours = (event["action"] for event in events if event["pci"] == GPUS[0])
+        assert [next(ours), next(ours)] == ["removed", "added"]
+        watch.terminate()
+
+
+HOST_ARRAY = """
+import json, os, topomap
+with topomap.pinned("gpu:0"), topomap.Workspace("opencl:cpu") as space:
+    array = space.host_array(96 << 20, near="gpu:1")
+    print(json.dumps([open("/proc/self/numa_maps").read(), sorted(os.sched_getaffinity(0))]))
+"""
+
+
+def test_a_host_array_is_on_the_devices_node():
+    maps, cpus = python(HOST_ARRAY)
+    assert (largest_mapping(maps), cpus) == (("default", {1}), list(range(8)))

@@ -1,0 +1,90 @@
+"""Paths and small tools that the tests share."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import topomap
+
+ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "fixtures" / "sysfs"
+SERVER = FIXTURES / "built-nvidia-8gpu.tar.gz"
+AMD_SERVER = FIXTURES / "built-amd-4domain.tar.gz"
+VM = FIXTURES / "built-vm-hidden-locality.tar.gz"
+GUEST = FIXTURES / "recorded-qemu-2socket.tar.gz"
+PUBLIC = ROOT.parent / "shared" / "machines"
+TOPOMAP = str(Path(sys.executable).with_name("topomap"))
+PCI = "sys/bus/pci/devices"
+NODE = "sys/devices/system/node"
+CPU = "sys/devices/system/cpu"
+
+NO_PUBLIC = pytest.mark.skip(reason="the public recordings in ../shared/machines are absent")
+
+
+def public(*patterns):
+    """Parameters for each public recording that matches, or one visible skip."""
+    if not PUBLIC.is_dir():
+        return [pytest.param(None, marks=NO_PUBLIC)]
+    paths = [p for pattern in patterns for p in sorted(PUBLIC.glob(pattern)) if p.suffix != ".json"]
+    assert paths, patterns
+    return [pytest.param(path, id=path.name) for path in paths]
+
+
+def public_file(name):
+    if not PUBLIC.is_dir():
+        pytest.skip(NO_PUBLIC.kwargs["reason"])
+    return PUBLIC / name
+
+
+load_once = functools.cache(topomap.load)
+
+
+def codes(machine):
+    return [notice.code for notice in machine.warnings]
+
+
+def shell(*command, env=None, check=True, timeout=300, **options):
+    """Run a command with some variables changed."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        env=os.environ | (env or {}),
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        **options,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def python(code, *arguments, **options):
+    """What a script prints as JSON on its last line."""
+    output = shell(sys.executable, "-c", code, *arguments, **options).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return result
+
+
+# A worker that prints its CPUs, without Python.
+PRINT_CPUS = ("awk", "/^Cpus_allowed_list/ {print $2}", "/proc/self/status")
+
+
+def masks(result):
+    return [topomap.CpuSet(line) for line in result.stdout.split()]
+
+
+def assert_disjoint(sets, count):
+    assert len(sets) == count and all(sets)
+    assert len(topomap.CpuSet().union(*sets)) == sum(map(len, sets)), sets

@@ -1,0 +1,115 @@
+"""Real consumers take our exports."""
+
+import getpass
+import os
+import shlex
+import socket
+import subprocess
+
+import pytest
+
+import topomap
+from tests.helpers import (
+    PRINT_CPUS,
+    TOPOMAP,
+    assert_disjoint,
+    masks,
+    public_file,
+    shell,
+    wait_until,
+)
+from topomap.testing import build
+
+
+def test_mpirun_binds_by_our_rankfile(cli, tmp_path, two_cores):
+    # Reversed, so that mpirun's own default would not pass.
+    order = ("--devices", f"core:{len(two_cores.cores) - 1},core:0")
+    (tmp_path / "ranks").write_text(cli("plan", "--format", "rankfile", *order).out)
+    mpirun = ("mpirun.openmpi", "--allow-run-as-root", "--tag-output", "-n", 2)
+    lines = sorted(shell(*mpirun, "--rankfile", tmp_path / "ranks", *PRINT_CPUS).stdout.split())
+    assert [topomap.CpuSet(line.partition(":")[2]) for line in lines] == [
+        two_cores.cores[-1],
+        two_cores.cores[0],
+    ]
+
+
+def test_numactl_runs_our_lines(cli, two_cores):
+    lines = cli("plan", "--format", "numactl", "--workers", 2).out.splitlines()
+    found = [masks(shell(*shlex.split(line), *PRINT_CPUS))[0] for line in lines]
+    assert found == [worker.cpus for worker in topomap.plan(two_cores, 2)]
+
+
+def test_logical_and_os_numbers_differ(cli):
+    source = ("--from", public_file("sysfs/16em64t-4s2c2t.tar.bz2"), "--devices", "package:1")
+    assert cli("plan", "--format", "rankfile", *source).out == "rank 0=localhost slot=2-3\n"
+    assert cli("plan", "--format", "slurm", *source).out == "--cpu-bind=mask_cpu:0x2222\n"
+
+
+def test_gres_has_logical_cores_on_socket_boundaries(cli, tmp_path):
+    built = build(nodes_per_package=4, gpus=[3, 4])
+    assert str(built.load().gpus[0].cpus) == "48-63,176-191"
+    assert cli("show", "--format", "gres", "--from", built.write(tmp_path / "m.tar.gz")).out == (
+        "Name=gpu File=/dev/nvidia0 Cores=0-63\nName=gpu File=/dev/nvidia1 Cores=64-127\n"
+    )
+
+
+def test_a_rankfile_cannot_share_cores(refused):
+    assert "whole cores" in refused("plan", "--format", "rankfile", "--workers", 5000)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@pytest.fixture
+def slurm(cli, tmp_path, two_cores):
+    """A one-node Slurm on loopback. Its gres.conf is ours, for a GPU whose file is /dev/null."""
+    sockets = len(two_cores.packages)
+    shape = {"packages": sockets, "cores_per_node": len(two_cores.cores) // sockets}
+    built = build(**shape, threads_per_core=len(two_cores.cores[0]), gpus=1)
+    gres = cli("show", "--format", "gres", "--from", built.write(tmp_path / "m.tar.gz")).out
+    (tmp_path / "gres.conf").write_text(gres.replace("nvidia0", "null"))
+    hardware = shell("slurmd", "-C").stdout.splitlines()[0].split(" ", 1)[1]
+    settings = f"""
+        ClusterName=test SlurmctldHost=localhost(127.0.0.1) AuthType=auth/none CredType=cred/none
+        SlurmctldPort={free_port()} SlurmdPort={free_port()} MpiDefault=none GresTypes=gpu
+        CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
+        SlurmUser={getpass.getuser()} SlurmdUser={getpass.getuser()}
+        StateSaveLocation={tmp_path} SlurmdSpoolDir={tmp_path}
+        SlurmctldPidFile={tmp_path}/c.pid SlurmdPidFile={tmp_path}/d.pid
+        SlurmctldLogFile={tmp_path}/c.log SlurmdLogFile={tmp_path}/d.log
+        ProctrackType=proctrack/pgid TaskPlugin=task/affinity SelectType=select/cons_tres
+    """.split()
+    settings.append(f"NodeName=localhost NodeAddr=127.0.0.1 {hardware} Gres=gpu:1")
+    settings.append("PartitionName=all Nodes=ALL Default=YES State=UP")
+    (tmp_path / "slurm.conf").write_text("\n".join(settings) + "\n")
+    os.environ["SLURM_CONF"] = str(tmp_path / "slurm.conf")
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    daemons = [
+        subprocess.Popen(c.split(), **quiet) for c in ("slurmctld -D", "slurmd -D -N localhost")
+    ]
+    try:
+        wait_until(lambda: "idle" in shell("sinfo", "-h", "-o", "%T", check=False).stdout)
+        yield
+    finally:
+        for daemon in daemons:
+            daemon.terminate()
+            daemon.wait()
+
+
+@pytest.mark.large
+def test_slurm(slurm, cli, two_cores):
+    assert "Gres=gpu:1(S:0)" in shell("scontrol", "show", "node").stdout
+    srun = ("srun", "--exclusive", "--gres=gpu:1", "-n", 2)
+    mask = cli("plan", "--format", "slurm", "--devices", "core:1,core:0").out.strip()
+    lines = sorted(shell(*srun, "--label", mask, *PRINT_CPUS).stdout.splitlines())
+    assert [topomap.CpuSet(line.split()[1]) for line in lines] == list(two_cores.cores[1::-1])
+
+    unbound = shell(*srun, "--cpu-bind=none", TOPOMAP, "run", *PRINT_CPUS)
+    assert_disjoint(masks(unbound), 2)
+    assert "launcher" not in unbound.stderr
+    bound = shell(*srun, mask, TOPOMAP, "run", *PRINT_CPUS)
+    assert set(masks(bound)) == set(two_cores.cores[:2]) and "--cpu-bind=none" in bound.stderr
+    everything = f"--cpu-bind=mask_cpu:{two_cores.cpus.to_taskset()}"
+    assert_disjoint(masks(shell(*srun, everything, TOPOMAP, "run", *PRINT_CPUS)), 2)

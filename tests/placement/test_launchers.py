@@ -1,0 +1,120 @@
+"""Each launcher's variables, on a built machine. Real launchers are in tests/binding."""
+
+import pytest
+
+from topomap.testing import build
+
+TORCHRUN = "LOCAL_RANK=5 LOCAL_WORLD_SIZE=8"
+BOUND = "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8 OMPI_MCA_orte_bound_at_launch=1"
+SLURM = "SLURM_LOCALID=5 SLURM_NODEID=3 SLURM_STEP_TASKS_PER_NODE=2(x3),8"
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    return build(threads_per_core=1, gpus=8).write(tmp_path_factory.mktemp("m") / "m.tar.gz")
+
+
+@pytest.fixture
+def share(cli, server):
+    def run(variables, *options, source=server):
+        env = [word for setting in variables.split() for word in ("--env", setting)]
+        document = cli("run", "--dry-run", "--json", "--from", source, *env, *options).json
+        return document["workers"][0] | {"warnings": [w["message"] for w in document["warnings"]]}
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        TORCHRUN,
+        SLURM,
+        "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8",
+        "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
+        "MV2_COMM_WORLD_LOCAL_RANK=5 MV2_COMM_WORLD_LOCAL_SIZE=8",
+        "PALS_LOCAL_RANKID=5 PALS_LOCAL_SIZE=8",
+        "FLUX_TASK_LOCAL_ID=5",
+        "LOCAL_RANK=5",
+        f"{TORCHRUN} SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1",
+        f"{TORCHRUN} OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_bound_at_launch=1",
+        f"{SLURM} SLURM_CPU_BIND_LIST=0xFFFFFFFF,0xFFFFFFFF",
+    ],
+)
+def test_a_rank_takes_its_share(share, variables):
+    worker = share(variables)
+    assert (worker["cpus"], worker["shared"], worker["warnings"]) == ("20-23", False, [])
+    assert worker["env"] == {
+        "TOPOMAP_DEVICE": "0000:34:00.0",
+        "TOPOMAP_DEVICE_INDEX": "5",
+        "OMP_NUM_THREADS": "4",
+    }
+
+
+@pytest.mark.parametrize("variables", ["", "SLURM_LOCALID=0", "LOCAL_RANK=-1"])
+def test_without_a_launcher_it_is_near_all_the_visible_gpus(share, variables):
+    worker = share(f"{variables} CUDA_VISIBLE_DEVICES=6,7")
+    assert (worker["cpus"], worker["devices"]) == ("16-31", ["gpu:6", "gpu:7"])
+    assert "OMP_NUM_THREADS" not in worker["env"]
+
+
+@pytest.mark.parametrize(
+    "variables", ["CUDA_VISIBLE_DEVICES=", "CUDA_VISIBLE_DEVICES=MIG-1234", "LOCAL_RANK=x"]
+)
+def test_nothing_changes_without_a_certain_gpu(share, variables):
+    worker = share(variables)
+    assert worker["reason"].startswith("not pinned") and not any(worker["env"].values())
+
+
+@pytest.mark.parametrize(
+    ("mask", "cpus", "warning"),
+    [("8-23", "16-23", None), ("0-15", "0-15", "far from gpu:5"), ("17", "17", "one core")],
+)
+def test_a_launchers_mask_is_not_divided(share, mask, cpus, warning):
+    worker = share(BOUND, "--allowed-cpus", mask)
+    assert worker["cpus"] == cpus and len(worker["warnings"]) == bool(warning)
+    assert all(warning in text and "--bind-to none" in text for text in worker["warnings"])
+    assert share(BOUND, "--allowed-cpus", mask, "--rebind")["cpus"] == "20-23"
+
+
+def test_a_rank_that_sees_only_its_own_gpu(share):
+    worker = share(f"{SLURM} CUDA_VISIBLE_DEVICES=6")
+    assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:6"], "16-31", True)
+    worker = share(f"{SLURM} CUDA_VISIBLE_DEVICES=6", "--slice")
+    assert (worker["cpus"], worker["shared"]) == ("24-27", False)
+
+
+def test_naming_a_gpu_under_a_launcher(share):
+    assert share(TORCHRUN, "--near", "cuda:5")["cpus"] == "20-23"
+    assert share(TORCHRUN, "--near", "cuda:2")["cpus"] == "8-11"
+    assert share(TORCHRUN, "--near", "numa:0")["cpus"] == "10-11"
+
+
+def test_omp_threads_respect_the_quota_and_the_user(share, tmp_path):
+    built = build(gpus=8).set("proc/self/cgroup", "0::/").set("sys/fs/cgroup/cpu.max", "1700 100")
+    assert share(TORCHRUN, source=built.write(tmp_path / "m"))["env"]["OMP_NUM_THREADS"] == "2"
+    assert "OMP_NUM_THREADS" not in share(f"{TORCHRUN} OMP_NUM_THREADS=1")["env"]
+
+
+def test_nic_variables(share):
+    env = share(TORCHRUN, "--nic")["env"]
+    assert (env["NCCL_IB_HCA"], env["UCX_NET_DEVICES"]) == ("=mlx5_2", "mlx5_2:1")
+
+
+@pytest.mark.parametrize(
+    ("vendor", "before", "after"),
+    [
+        ("nvidia", "", {"CUDA_VISIBLE_DEVICES": "1"}),
+        ("nvidia", "CUDA_VISIBLE_DEVICES=GPU-a3,GPU-a2", {"CUDA_VISIBLE_DEVICES": "GPU-a2"}),
+        (
+            "amd",
+            "ROCR_VISIBLE_DEVICES=1,2,3 HIP_VISIBLE_DEVICES=0,2",
+            {"ROCR_VISIBLE_DEVICES": "3", "HIP_VISIBLE_DEVICES": "0"},
+        ),
+    ],
+)
+def test_isolation_leaves_the_same_gpu_as_device_0(share, tmp_path, vendor, before, after):
+    built = build(gpus=4, vendor=vendor)
+    source = built.write(tmp_path / "m.tar.gz")
+    worker = share(f"LOCAL_RANK=1 LOCAL_WORLD_SIZE=2 {before}", "--isolate", source=source)
+    assert after.items() <= worker["env"].items() and worker["env"]["TOPOMAP_DEVICE_INDEX"] == "0"
+    assert [gpu.name for gpu in built.load(env=after).gpus if gpu.visible] == worker["devices"]

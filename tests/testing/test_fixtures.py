@@ -1,0 +1,44 @@
+"""The fixtures, used as another project would use them."""
+
+import os
+
+import pytest
+
+import topomap
+from tests.helpers import SERVER
+from topomap import load
+from topomap.testing import build
+
+
+def test_load_gives_the_chosen_machine(topomap_machine, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # the laptop's own
+    topomap_machine(SERVER)
+    assert len(topomap.plan(load())) == 8
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "5")
+    assert load().device("cuda:0").name == "gpu:5"
+
+
+def test_bindings_are_noted_and_not_applied(topomap_machine, topomap_bindings, monkeypatch):
+    before = os.sched_getaffinity(0)
+    topomap_machine(build(gpus=8))
+    monkeypatch.setenv("LOCAL_RANK", "5")
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    placement = topomap.pin(memory="bind")
+    assert (str(placement.cpus), placement.applied) == ("20-23,52-55", True)
+    assert topomap_bindings == [placement] and os.sched_getaffinity(0) == before
+
+
+def test_a_pool_is_noted_too(topomap_machine, topomap_bindings):
+    topomap_machine(build(gpus=2))
+    with topomap.WorkerPool(mp_context="spawn") as pool:
+        assert pool.broadcast(os.sched_getaffinity, 0) == [os.sched_getaffinity(0)] * 2
+    assert [placement.devices for placement in topomap_bindings] == [("gpu:0",), ("gpu:1",)]
+
+
+def test_the_stand_in_does_not_outlast_its_test():
+    assert load().is_live
+
+
+def test_a_bad_description():
+    with pytest.raises(ValueError, match="nodes of GPUs"):
+        build(gpus=[2])
