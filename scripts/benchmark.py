@@ -23,10 +23,11 @@ from topomap.testing import build
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 15
 TOPOMAP = str(Path(sys.executable).with_name("topomap"))
 PYTHON = [sys.executable, "-c"]
+SHOWN = ("tree", "json", "svg", "graphml", "hwloc-xml", "nccl-xml", "gres")
 COMMANDS = [
     *("devices", "cpus gpu:0", "matrix", "doctor", "info", "run --dry-run", "record {tmp}/r.tgz"),
-    *(f"show --format {form}" for form in "tree json svg graphml hwloc-xml nccl-xml gres".split()),
-    *(f"plan --format {form}" for form in "table svg rankfile".split()),
+    *(f"show --format {form}" for form in SHOWN),
+    *(f"plan --format {form}" for form in ("table", "svg", "rankfile")),
 ]
 
 # A child's peak memory starts at its parent's, so a small process does the starting.
@@ -63,7 +64,9 @@ def race(*contestants, rounds=ROUNDS):
 
 def row(what, ours, theirs, most, unit="ms"):
     verdict = "met" if ours <= most * theirs else "MISSED"
-    print(f"{what:<52}{ours:8.1f} /{theirs:7.1f} {unit} ={ours / theirs:6.2f}  <= {most:<5}{verdict}")
+    print(
+        f"{what:<52}{ours:8.1f} /{theirs:7.1f} {unit} ={ours / theirs:6.2f}  <= {most:<5}{verdict}"
+    )
 
 
 def machine(folder, packages, cores_per_node):
@@ -96,9 +99,12 @@ def on_built_machines(tmp):
 
 def on_a_gpu():
     listing = "import pyopencl as cl; print([p.get_devices() for p in cl.get_platforms()])"
-    nvml = "from pynvml import *; nvmlInit(); nvmlDeviceGetCpuAffinity(nvmlDeviceGetHandleByIndex(0), 8)"
+    nvml = "from pynvml import *; nvmlInit()\n"
+    nvml += "nvmlDeviceGetCpuAffinity(nvmlDeviceGetHandleByIndex(0), 8)"
     ours, theirs = race([TOPOMAP, "devices"], [*PYTHON, listing])
     row("devices / a pyopencl listing", ours[0], theirs[0], 1.3)
+    if subprocess.check_output(["hwloc-calc", "os=opencl0d0"]).strip() in (b"", b"0x0"):
+        sys.exit("this hwloc-calc sees no OpenCL device, so its time would mean nothing")
     ours, hwloc, pynvml = race(
         [TOPOMAP, "devices", "--no-opencl"], ["hwloc-calc", "os=opencl0d0"], [*PYTHON, nvml]
     )

@@ -4,8 +4,6 @@ The names in `__all__`, and `topomap.testing`, are the public interface. They ar
 first use, so that `import topomap` costs next to nothing.
 """
 
-from __future__ import annotations
-
 import importlib
 from typing import TYPE_CHECKING
 

@@ -28,13 +28,15 @@ def test_layouts(tmp_path, mode, top):
     assert len(topomap.load(pack(tmp_path / "a", {f"{top}{CPU}/online": "0-3"}, mode)).cpus) == 4
 
 
-@pytest.mark.parametrize("as_folder", [True, False])
-def test_links_never_lead_out_or_round(tmp_path, as_folder):
+@pytest.mark.parametrize("form", ["archive", "folder", "folder, on an old kernel"])
+def test_links_never_lead_out_or_round(tmp_path, form, monkeypatch):
+    if "old" in form:
+        monkeypatch.setattr("topomap.sysfs.inroot.opener", lambda _: None)
     (secret := tmp_path / "secret").write_text("1")
     for target in (str(secret), "../" * 30 + str(secret), "isolated", "a/" * 500):
         entries = {f"{CPU}/online": "0-3", f"{CPU}/isolated": ("link", target)}
         source = pack(tmp_path / "a.tar.gz", entries)
-        if as_folder:
+        if form != "archive":
             source = (
                 build(cores_per_node=1).remove(f"{CPU}/isolated").write(tmp_path / str(len(target)))
             )

@@ -174,7 +174,8 @@ def test_mpirun_with_its_default_binding():
         and "far from gpu:1" in warnings
     )
     assert ranks(2, "--rebind") == (["0-7", "8-15"], "")
-    assert ranks(3) == (["0-7", "8-15", "0-7"], "")
+    cpus, warnings = ranks(3)  # whole sockets, filled in turn
+    assert cpus == ["0-7", "0-7", "8-15"] and warnings.count("far from") == 2
 
 
 def test_ps_and_pin_with_migration(cli):

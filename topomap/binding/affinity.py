@@ -1,7 +1,5 @@
 """CPU affinity, which the kernel keeps for each thread."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import sys

@@ -1,7 +1,5 @@
 """The jobs of workers that topomap starts itself."""
 
-from __future__ import annotations
-
 from topomap.binding.job import Job, Request, prepare
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.binding.surroundings import before_openmp

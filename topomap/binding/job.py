@@ -1,7 +1,5 @@
 """Decides and applies one process's placement. `pin`, `run` and the pool all come through here."""
 
-from __future__ import annotations
-
 import os
 from typing import NamedTuple
 

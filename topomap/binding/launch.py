@@ -1,7 +1,5 @@
 """Replaces this process with a command."""
 
-from __future__ import annotations
-
 import errno
 import os
 import signal

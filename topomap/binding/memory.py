@@ -1,7 +1,5 @@
 """Memory policy. It belongs to the calling thread, and to what that thread starts afterwards."""
 
-from __future__ import annotations
-
 import contextlib
 import errno
 from collections.abc import Callable, Sequence

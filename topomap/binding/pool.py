@@ -1,7 +1,5 @@
 """A process pool with one pinned worker for each GPU."""
 
-from __future__ import annotations
-
 import multiprocessing
 import pickle
 import threading

@@ -1,7 +1,5 @@
 """What a binding leaves in the environment, for the process itself and its descendants."""
 
-from __future__ import annotations
-
 import json
 import os
 from collections.abc import Mapping

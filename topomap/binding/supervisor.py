@@ -1,7 +1,5 @@
 """Starts workers, forwards signals to them, and leaves none of them behind."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

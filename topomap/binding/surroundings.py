@@ -1,7 +1,5 @@
 """What was done to this process before we came: by its launcher, or by OpenMP."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import re

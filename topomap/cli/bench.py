@@ -8,8 +8,6 @@ examples:
   topomap bench gpu:0 --size 64 --rounds 9
 """
 
-from __future__ import annotations
-
 import argparse
 import sys
 

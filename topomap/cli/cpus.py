@@ -8,8 +8,6 @@ examples:
   topomap cpus gpu:0 mlx5_0 --format mask
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine

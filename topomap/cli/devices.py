@@ -6,8 +6,6 @@ examples:
   topomap devices --json --from machine.tar.gz --env CUDA_VISIBLE_DEVICES=4,5
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine

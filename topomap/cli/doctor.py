@@ -5,8 +5,6 @@ examples:
   topomap doctor --json --from machine.tar.gz
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine

@@ -5,8 +5,6 @@ examples:
   topomap info cuda:0 --verbose
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine

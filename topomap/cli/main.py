@@ -1,7 +1,5 @@
 """The entry point. Only the chosen command's module is imported."""
 
-from __future__ import annotations
-
 import importlib
 import os
 import sys

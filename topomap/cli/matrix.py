@@ -6,8 +6,6 @@ examples:
   topomap matrix --json --from node.xml
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine

@@ -5,8 +5,6 @@ examples:
   topomap pin 4242 --near gpu:1 --children --migrate
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.binding.job import is_disabled

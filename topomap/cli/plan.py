@@ -6,8 +6,6 @@ examples:
   srun "$(topomap plan --format slurm)" python train.py
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.binding.memory import POLICIES

@@ -6,8 +6,6 @@ examples:
   topomap ps 4242 --device cuda:1
 """
 
-from __future__ import annotations
-
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine

@@ -8,8 +8,6 @@ examples:
   topomap record machine.tar.gz --from copied-folder
 """
 
-from __future__ import annotations
-
 import argparse
 import os
 

@@ -9,8 +9,6 @@ examples:
   mpirun --bind-to none topomap run --nic -- ./solver
 """
 
-from __future__ import annotations
-
 import argparse
 from functools import partial
 

@@ -7,8 +7,6 @@ examples:
   topomap watch --json --timeout 60
 """
 
-from __future__ import annotations
-
 import argparse
 import json
 import time

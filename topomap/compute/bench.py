@@ -1,7 +1,5 @@
 """Measures each device from each NUMA node, and says what that shows about its locality."""
 
-from __future__ import annotations
-
 import json
 import statistics
 import subprocess

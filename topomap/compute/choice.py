@@ -1,7 +1,5 @@
 """Finds the pyopencl devices that selectors name."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 

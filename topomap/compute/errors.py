@@ -1,7 +1,5 @@
 """Turns pyopencl's errors into ours, under OpenCL's own name for the code."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any

@@ -1,7 +1,5 @@
 """Splits a CPU device into sub-devices."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 

@@ -1,7 +1,5 @@
 """Times transfers to one device. `bench` runs this as a fresh process for each measurement."""
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

@@ -1,7 +1,5 @@
 """From a selector to a running kernel, in ordinary pyopencl objects."""
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """Lists the GPUs and accelerators, and gives each one identity under all its names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 

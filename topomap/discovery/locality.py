@@ -1,7 +1,5 @@
 """Checks an override file against the machine, and turns it into CPUs for each address."""
 
-from __future__ import annotations
-
 from topomap.formats.overrides import Override, read_overrides
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet

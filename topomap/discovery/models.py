@@ -1,7 +1,5 @@
 """Model names, from the system's databases."""
 
-from __future__ import annotations
-
 import functools
 import re
 from pathlib import Path

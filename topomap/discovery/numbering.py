@@ -1,7 +1,5 @@
 """Numbers the GPUs as CUDA and HIP would in this process."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Puts hardware, drivers and overrides together. Live and recorded machines both come this way."""
 
-from __future__ import annotations
-
 import itertools
 import sys
 from collections.abc import Mapping
@@ -51,7 +49,7 @@ class Discovery:
         self.answers.append(ask_child(question, env, self.settings.driver_timeout))
         return self.answers[-1]
 
-    def with_opencl(self, answer: object) -> Discovery:
+    def with_opencl(self, answer: object) -> "Discovery":
         known = Answer("opencl", visibility(self.context.env), answer)
         source = self.source._replace(answers=(known, *self.answers))
         return Discovery(source, self.settings._replace(opencl=True))

@@ -1,7 +1,5 @@
 """Saves a machine as a recording."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 

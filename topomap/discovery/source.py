@@ -1,7 +1,5 @@
 """Opens a machine: this one, a folder, an archive or an hwloc file."""
 
-from __future__ import annotations
-
 import os
 import sys
 from collections.abc import Mapping

@@ -3,8 +3,6 @@
 Each function returns the devices that stay, in order, and the entry that ended the list early.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

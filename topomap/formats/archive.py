@@ -1,7 +1,5 @@
 """Tar archives of sys/ and proc/, read into memory and never unpacked."""
 
-from __future__ import annotations
-
 import bz2
 import errno
 import gzip

@@ -1,7 +1,5 @@
 """Reads and writes whole files, with errors that name the file and the cause."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 

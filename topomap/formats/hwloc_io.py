@@ -1,7 +1,5 @@
 """The I/O half of lstopo's XML: PCI devices, their names in each runtime, and GPU links."""
 
-from __future__ import annotations
-
 import itertools
 import re
 from collections.abc import Iterator, Sequence

@@ -1,7 +1,5 @@
 """Writes hwloc's XML in format 2, which every hwloc from 2.0 on reads."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring

@@ -1,7 +1,5 @@
 """topomap.json: what a recording knows beyond its files."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple

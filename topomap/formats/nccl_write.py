@@ -1,7 +1,5 @@
 """Writes the topology XML that NCCL_TOPO_FILE takes."""
 
-from __future__ import annotations
-
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from topomap.model.address import PciAddress

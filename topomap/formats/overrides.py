@@ -1,7 +1,5 @@
 """Locality overrides: our TOML file, or the NCCL topology XML that clouds publish."""
 
-from __future__ import annotations
-
 import tomllib
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

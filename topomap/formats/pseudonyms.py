@@ -1,7 +1,5 @@
 """Replaces what identifies a machine, the same way each time it appears."""
 
-from __future__ import annotations
-
 import re
 from typing import Any
 

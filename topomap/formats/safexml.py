@@ -1,7 +1,5 @@
 """Reads XML within limits, and without entities."""
 
-from __future__ import annotations
-
 import codecs
 from xml.etree.ElementTree import Element, TreeBuilder
 from xml.parsers import expat

@@ -3,8 +3,6 @@
 The list goes beyond what is read today, so that hwloc and later releases find what they need.
 """
 
-from __future__ import annotations
-
 import errno
 import posixpath
 import re

@@ -1,7 +1,5 @@
 """Finds what is wrong with a machine. Where evidence is missing, there is no finding."""
 
-from __future__ import annotations
-
 import errno
 import os
 from collections import Counter

@@ -1,7 +1,5 @@
 """Moves a running process near a GPU."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import psutil

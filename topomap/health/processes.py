@@ -1,7 +1,5 @@
 """Judges whether running processes are near their GPUs."""
 
-from __future__ import annotations
-
 import itertools
 import os
 import re

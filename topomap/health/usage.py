@@ -1,7 +1,5 @@
 """Which GPUs a process uses."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Follows GPUs, NICs and CPUs as they come and go."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from collections.abc import Callable, Iterator

@@ -18,7 +18,7 @@ class PciAddress:
     65537
     """
 
-    __slots__ = ("_fields",)
+    __slots__ = ("_fields", "_text")
     _fields: tuple[int, int, int, int]
 
     def __init__(self, text: str) -> None:
@@ -27,6 +27,7 @@ class PciAddress:
             raise ParseError(f"{quoted(text)} is not a PCI address such as 0000:41:00.0")
         domain, bus, device, function = match.groups("0")
         self._fields = int(domain, 16), int(bus, 16), int(device, 16), int(function)
+        self._text = ""
 
     @classmethod
     def of(cls, domain: int, bus: int, device: int, function: int) -> PciAddress:
@@ -62,7 +63,8 @@ class PciAddress:
         return hash(self._fields)
 
     def __str__(self) -> str:
-        return "{:04x}:{:02x}:{:02x}.{}".format(*self._fields)
+        self._text = self._text or "{:04x}:{:02x}:{:02x}.{}".format(*self._fields)
+        return self._text
 
     def __repr__(self) -> str:
         return f"PciAddress('{self}')"

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import chain, starmap
 
 from topomap.model.errors import ParseError, quoted
 
 CPU_LIMIT = 1 << 20
 
-_RANGE = re.compile(r"(\d{1,18})(?:\s*-\s*(\d{1,18})(?::(\d{1,18})(?:/(\d{1,18}))?)?)?", re.ASCII)
+_RANGE = re.compile(r"(\d{1,18})\s*-\s*(\d{1,18})(?::(\d{1,18})(?:/(\d{1,18}))?)?", re.ASCII)
 _WORD = re.compile(r"(?:0x)?([0-9a-f]*)")
 
 
@@ -39,12 +40,6 @@ class CpuSet:
             self._bits = bits
 
     @classmethod
-    def _of(cls, bits: int) -> CpuSet:
-        cpus = object.__new__(cls)
-        cpus._bits = bits
-        return cpus
-
-    @classmethod
     def from_mask(cls, text: str) -> CpuSet:
         """Read a kernel mask, an hwloc bitmap or taskset's single hex number.
 
@@ -62,7 +57,7 @@ class CpuSet:
             digits.append(match[1].zfill(8))
         bits = int("".join(digits), 16)
         _checked(max(bits.bit_length() - 1, 0))
-        return cls._of(bits)
+        return _of(bits)
 
     def to_mask(self) -> str:
         """The kernel's form: 32-bit hex words, highest first."""
@@ -90,22 +85,22 @@ class CpuSet:
         bits = self._bits
         for other in others:
             bits |= other._bits
-        return CpuSet._of(bits)
+        return _of(bits)
 
     def isdisjoint(self, other: CpuSet) -> bool:
         return not self._bits & other._bits
 
     def __or__(self, other: CpuSet) -> CpuSet:
-        return CpuSet._of(self._bits | other._bits)
+        return _of(self._bits | other._bits)
 
     def __and__(self, other: CpuSet) -> CpuSet:
-        return CpuSet._of(self._bits & other._bits)
+        return _of(self._bits & other._bits)
 
     def __sub__(self, other: CpuSet) -> CpuSet:
-        return CpuSet._of(self._bits & ~other._bits)
+        return _of(self._bits & ~other._bits)
 
     def __xor__(self, other: CpuSet) -> CpuSet:
-        return CpuSet._of(self._bits ^ other._bits)
+        return _of(self._bits ^ other._bits)
 
     def __le__(self, other: CpuSet) -> bool:
         return self._bits & other._bits == self._bits
@@ -130,8 +125,13 @@ class CpuSet:
         return isinstance(cpu, int) and cpu >= 0 and bool(self._bits >> cpu & 1)
 
     def __iter__(self) -> Iterator[int]:
-        for start, stop in self._runs():
-            yield from range(start, stop)
+        if self._bits.bit_count() > 8:
+            return chain.from_iterable(starmap(range, self._runs()))
+        bits, cpus = self._bits, []  # a core: the commonest set by far
+        while bits:
+            cpus.append(cpu := bits.bit_length() - 1)
+            bits ^= 1 << cpu
+        return reversed(cpus)
 
     def __str__(self) -> str:
         return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in self._runs())
@@ -153,6 +153,12 @@ class CpuSet:
             start += zeros + ones
 
 
+def _of(bits: int) -> CpuSet:
+    cpus = object.__new__(CpuSet)
+    cpus._bits = bits
+    return cpus
+
+
 def _checked(cpu: int) -> int:
     if not 0 <= cpu < CPU_LIMIT:
         raise ParseError(f"CPU {cpu} is out of range: the limit is {CPU_LIMIT - 1}")
@@ -163,13 +169,12 @@ def _parse_list(text: str) -> int:
     bits = 0
     for item in text.split(","):
         item = item.strip()
-        if not item:
-            continue
-        match = _RANGE.fullmatch(item)
-        if not match:
+        if item.isdecimal() and len(item) < 19:
+            bits |= 1 << _checked(int(item))
+        elif match := _RANGE.fullmatch(item):
+            bits |= _range_bits(first := _checked(int(match[1])), match) << first
+        elif item:
             raise ParseError(f"{quoted(text)} is not a CPU list such as 0-3,8")
-        first = _checked(int(match[1]))
-        bits |= (_range_bits(first, match) if match[2] else 1) << first
     return bits
 
 

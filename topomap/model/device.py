@@ -1,7 +1,5 @@
 """Devices: one identity for each GPU, whatever it is called."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -137,7 +135,7 @@ class Device:
         address = f" at {self.pci}" if self.pci else ""
         return f"<Device {self.name}{address}, CPUs {self.cpus} ({self.locality})>"
 
-    def __reduce__(self) -> tuple[type[Device], tuple[Identity, Labels]]:
+    def __reduce__(self) -> tuple[type["Device"], tuple[Identity, Labels]]:
         return Device, (self._identity, self._read_labels())
 
 

@@ -1,7 +1,5 @@
 """Errors, and the warnings that gather while a machine is read."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import NamedTuple
 

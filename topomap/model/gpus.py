@@ -1,7 +1,5 @@
 """Which PCI devices are GPUs."""
 
-from __future__ import annotations
-
 from topomap.model.parts import AMD, INTEL, NVIDIA, PciDevice
 
 _VGA, _COPROCESSOR = 0x0300, 0x0B40

@@ -1,7 +1,5 @@
 """The PCIe links between a device and its root complex."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from topomap.model.address import PciAddress

@@ -1,7 +1,5 @@
 """OpenCL's raw answers."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import NamedTuple
 

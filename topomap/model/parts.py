@@ -1,7 +1,5 @@
 """The parts of a machine, as plain values."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """How far apart two PCI devices are, in the terms of `nvidia-smi topo -m`."""
 
-from __future__ import annotations
-
 from topomap.model.address import PciAddress
 from topomap.model.parts import PciDevice
 from topomap.model.reader import Reader

@@ -1,7 +1,5 @@
 """What a `Machine` is read from. The model knows its sources only as these protocols."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
@@ -166,5 +164,5 @@ class Reader(Protocol):
     def ask(self, question: str, env: Mapping[str, str]) -> Answer | None:
         """A driver's answer, or None if the question cannot be put."""
 
-    def with_opencl(self, answer: object) -> Reader:
+    def with_opencl(self, answer: object) -> "Reader":
         """The same machine, with an OpenCL answer that the caller already has."""

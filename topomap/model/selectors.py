@@ -1,7 +1,5 @@
 """Turns a name into the device, or the region of CPUs, that it means."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 

@@ -1,7 +1,5 @@
 """Divides cores among workers, given the CPUs that each would like."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,13 +16,14 @@ class Wish(NamedTuple):
 
 def ordered_cores(machine: Machine, usable: CpuSet) -> list[CpuSet]:
     """The usable threads of each core, ordered by node, L3 and core."""
-    node_of = _positions(node.cpus for node in machine.numa_nodes)
-    l3_of = _positions(machine.reader.hardware.l3)
+    node_of = positions(node.cpus for node in machine.numa_nodes)
+    l3_of = positions(machine.reader.hardware.l3)
     cores = [threads for core in machine.cores if (threads := core & usable)]
     return sorted(cores, key=lambda core: (node_of.get(core.first, -1), l3_of.get(core.first, -1)))
 
 
-def _positions(groups: Iterable[CpuSet]) -> dict[int, int]:
+def positions(groups: Iterable[CpuSet]) -> dict[int, int]:
+    """For each CPU, which of the groups has it."""
     return {cpu: position for position, group in enumerate(groups) for cpu in group}
 
 
@@ -54,17 +53,13 @@ class _Hall:
         self._nodes, self._wishes, self._size = machine.numa_nodes, wishes, len(seats)
         node_of = {cpu: node.id for node in self._nodes for cpu in node.cpus}
         wanted = list(dict.fromkeys(wish.cpus for wish in wishes))
-        wanters: dict[int, list[int]] = {}
-        for index, cpus in enumerate(wanted):
-            for cpu in cpus:
-                wanters.setdefault(cpu, []).append(index)
-        blocks: dict[tuple[int, frozenset[int]], list[int]] = {}
+        blocks: dict[tuple[int, tuple[bool, ...]], list[int]] = {}
         for number, seat in enumerate(seats):
-            who = frozenset(index for cpu in seat for index in wanters.get(cpu, ()))
-            blocks.setdefault((node_of.get(seat.first, -1), who), []).append(number)
+            unwanted = tuple(map(seat.isdisjoint, wanted))
+            blocks.setdefault((node_of.get(seat.first, -1), unwanted), []).append(number)
         self.seating = Seating(list(blocks.values()))
         self._pools = {
-            cpus: tuple(b for b, (_, who) in enumerate(blocks) if index in who)
+            cpus: tuple(b for b, (_, unwanted) in enumerate(blocks) if not unwanted[index])
             for index, cpus in enumerate(wanted)
         }
         self._node_pools: dict[int, Pool] = {}

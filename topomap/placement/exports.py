@@ -1,7 +1,5 @@
 """Plans and machines in the forms that Slurm, Open MPI and numactl take."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 
 from topomap.model.cpuset import CpuSet

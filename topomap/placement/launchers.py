@@ -1,7 +1,5 @@
 """Reads a process's local rank, and the number of ranks on its machine, from its launcher."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple

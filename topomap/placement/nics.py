@@ -1,7 +1,5 @@
 """Gives each worker its nearest network device, balanced over equally near ones."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -13,7 +13,7 @@ from topomap.model.errors import PlanError
 from topomap.model.machine import Machine
 from topomap.model.parts import NumaNode, nearest, nodes_of
 from topomap.model.selectors import listing
-from topomap.placement.cores import Wish, divide, ordered_cores
+from topomap.placement.cores import Wish, divide, ordered_cores, positions
 from topomap.placement.values import Options, Placement, Plan, check_count
 
 if TYPE_CHECKING:
@@ -169,7 +169,7 @@ def describe(
     machine: Machine, teams: Sequence[Team], shares: Sequence[CpuSet], options: Options
 ) -> Plan:
     """Complete the placements, now that each worker has its CPUs."""
-    core_of = {cpu: core for core in machine.cores for cpu in core}
+    core_of = positions(machine.cores)
     held = [{core_of[cpu] for cpu in cpus} for cpus in shares]
     holders = Counter(core for cores in held for core in cores)
     nics: Sequence[str | None] = [None] * len(teams)
@@ -180,7 +180,7 @@ def describe(
     placements = []
     for rank, (team, cpus, cores) in enumerate(zip(teams, shares, held, strict=True)):
         near = CpuSet().union(*(device.cpus for device in team))
-        is_near = all(not core.isdisjoint(near) for core in cores)
+        is_near = cpus <= near or all(machine.cores[core] & near for core in cores)
         fit = "unknown" if not _known(team) else "local" if is_near else "remote"
         shared = any(holders[core] > 1 for core in cores)
         placements.append(

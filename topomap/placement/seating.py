@@ -5,8 +5,6 @@ tuple of blocks. Giving a pool a seat may move other pools' seats to other block
 path, as in bipartite matching. So a seat is refused only when no arrangement has room for it.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Decides one process's placement, alone or as one of a launcher's ranks."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from topomap.model.cpuset import CpuSet

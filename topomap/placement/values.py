@@ -1,7 +1,5 @@
 """What goes into a plan, and what comes out."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, TypedDict
 

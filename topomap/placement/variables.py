@@ -1,7 +1,5 @@
 """The environment variables that tell a worker, and its libraries, about its placement."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from topomap.model.machine import Machine

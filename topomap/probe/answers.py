@@ -1,7 +1,5 @@
 """Drivers' answers as JSON, which is how they leave the child process and enter a recording."""
 
-from __future__ import annotations
-
 from typing import Any
 
 from topomap.model.errors import printable

@@ -1,7 +1,5 @@
 """The child process: answers one question as a line of JSON."""
 
-from __future__ import annotations
-
 import json
 import os
 import signal

@@ -3,8 +3,6 @@
 Loading a driver starts threads and breaks `fork`, and a bad one can crash or hang.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import os

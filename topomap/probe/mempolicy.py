@@ -1,7 +1,5 @@
 """The kernel's memory-policy calls, which neither Python nor the C library wraps."""
 
-from __future__ import annotations
-
 import ctypes
 import errno
 import os

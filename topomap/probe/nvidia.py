@@ -1,7 +1,5 @@
 """Asks NVIDIA's libraries, in this process, what sysfs cannot say."""
 
-from __future__ import annotations
-
 import ctypes
 import uuid
 from collections.abc import Callable, Iterator

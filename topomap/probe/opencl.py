@@ -1,7 +1,5 @@
 """Asks OpenCL, in this process, what each device is and where it sits."""
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import struct

@@ -1,7 +1,5 @@
 """The bus-ID resolver: which PCI device an OpenCL device's answers mean."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 

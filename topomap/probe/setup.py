@@ -1,7 +1,5 @@
 """Looks at how this machine's software is set up, without loading a driver."""
 
-from __future__ import annotations
-
 import contextlib
 import glob
 import os

@@ -1,7 +1,5 @@
 """Which GPUs this process may not use. A GPU is withheld only on evidence."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterator
 
 from topomap.model.address import PciAddress

@@ -1,7 +1,5 @@
 """The CPUs, memory nodes and CPU time that a process is allowed, under cgroup v1 and v2."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from topomap.model.cpuset import CpuSet

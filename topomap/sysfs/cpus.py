@@ -1,7 +1,5 @@
 """/sys/devices/system/cpu: online CPUs, cores, packages, caches and kinds of core."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable
 
@@ -69,6 +67,9 @@ def read_l3(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
     """The CPUs of each L3, for a fraction of the reads that all the caches take."""
 
     def shared(cpu: int) -> CpuSet | None:
+        usual = f"{CPU}/cpu{cpu}/cache/index3"
+        if files.get(f"{usual}/level", natural) == 3:
+            return files.cpus(usual, *_SHARED)
         for index in reversed(files.numbered(f"{CPU}/cpu{cpu}/cache", "index")):
             folder = f"{CPU}/cpu{cpu}/cache/index{index}"
             level = files.get(f"{folder}/level", natural)
@@ -123,16 +124,19 @@ def _groups(
 ) -> tuple[CpuSet, ...]:
     """Split the CPUs into groups, asking only one CPU of each."""
     groups = []
-    left = online
-    for cpu in online:
-        if cpu not in left or (group := read(cpu)) is None:
-            continue
-        group &= online
-        if cpu in group and group <= left:
-            groups.append(group)
-            left -= group
-        else:
+    left, taken = online, CpuSet()
+    while left:
+        cpu = left.first
+        group = read(cpu)
+        if group is not None:
+            group &= online
+            if cpu in group and group.isdisjoint(taken):
+                groups.append(group)
+                taken |= group
+                left -= group
+                continue
             files.garbled(f"{CPU}/cpu{cpu}", f"its {what} ({group}) does not fit the others")
+        left -= CpuSet([cpu])
     return _in_order(groups)
 
 

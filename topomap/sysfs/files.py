@@ -1,7 +1,5 @@
 """Reads attributes from a tree. One that is missing is None; one that is bad costs a warning."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import TypeVar
 

@@ -1,9 +1,7 @@
 """A machine read from a tree of sys/ and proc/: each part once, and only when asked for."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
@@ -58,7 +56,8 @@ class SysfsHardware:
 
     @cached_property
     def nodes(self) -> tuple[NumaNode, ...]:
-        nodes = numa.read_nodes(self.files, self.online, nvidia.read_memory_nodes(self.files))
+        gpu_nodes = cache(lambda: nvidia.read_memory_nodes(self.files))
+        nodes = numa.read_nodes(self.files, self.online, gpu_nodes)
         if len(nodes) > 1:
             numa.check_nesting(self.files, nodes, self.packages)
         return nodes

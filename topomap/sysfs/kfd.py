@@ -1,7 +1,5 @@
 """/sys/class/kfd: AMD's GPUs and partitions in ROCm's order, and their xGMI links."""
 
-from __future__ import annotations
-
 import errno
 from collections import Counter
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """/sys/class: the kernel's names for PCI devices."""
 
-from __future__ import annotations
-
 import re
 
 from topomap.model.errors import printable

@@ -1,9 +1,7 @@
 """/sys/devices/system/node: NUMA nodes, their memory and their distances."""
 
-from __future__ import annotations
-
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from topomap.model.cpuset import CpuSet
 from topomap.model.parts import NumaNode
@@ -13,7 +11,9 @@ NODE = "sys/devices/system/node"
 _NODE_LIMIT = 4096  # Linux allows 1024
 
 
-def read_nodes(files: Files, online: CpuSet, gpu_nodes: Collection[int]) -> tuple[NumaNode, ...]:
+def read_nodes(
+    files: Files, online: CpuSet, gpu_nodes: Callable[[], Collection[int]]
+) -> tuple[NumaNode, ...]:
     ids = [n for n in files.numbered(NODE, "node") if n < _NODE_LIMIT]
     if not ids:  # a kernel built without NUMA
         total = files.get("proc/meminfo", _total)
@@ -33,7 +33,7 @@ def read_nodes(files: Files, online: CpuSet, gpu_nodes: Collection[int]) -> tupl
         cpus = stated & left
         left -= cpus
         total = files.get(f"{folder}/meminfo", _total)
-        if number in gpu_nodes:
+        if not stated and number in gpu_nodes():
             kind = "gpu"
         elif total == 0 or (total is None and with_memory and number not in with_memory):
             kind = "none"

@@ -1,7 +1,5 @@
 """/proc/driver/nvidia: UUIDs, device files, MIG instances and GPU memory nodes."""
 
-from __future__ import annotations
-
 import re
 
 from topomap.model.address import PciAddress, as_address
@@ -30,6 +28,7 @@ def _information(text: str) -> dict[str, str]:
 
 def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> Driver:
     units = []
+    capable = files.list(CAPABILITIES) if information else []
     for address, info in sorted(information.items()):
         # Until a GPU has been initialised, its UUID is absent or all question marks.
         uuid = info.get("GPU UUID", "")
@@ -38,7 +37,9 @@ def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> 
         model = printable(info.get("Model", "")).replace("Unknown", "") or None
         known = re.fullmatch(r"GPU-[0-9a-fA-F-]+", uuid)
         units.append(Unit(Slot(address), uuid if known else None, model, node))
-        for index, instance in enumerate(_mig_instances(files, minor) if node else ()):
+        for index, instance in enumerate(
+            _mig_instances(files, minor) if f"gpu{minor}" in capable else ()
+        ):
             units.append(Unit(Slot(address, index), instance=instance))
     return Driver(tuple(units))
 

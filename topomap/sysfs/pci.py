@@ -1,7 +1,5 @@
 """/sys/bus/pci: the PCI tree, what is near each device, and its link."""
 
-from __future__ import annotations
-
 import errno
 import re
 from collections.abc import Callable, Container, Sequence
@@ -42,7 +40,9 @@ def read_position(
     """A device's parent and root complex, from its real path."""
     parts = (files.resolve(f"{PCI}/{address}") or "").split("/")[:-1]
     # VMD nests a second root under an endpoint; the outer one is the real root complex.
-    roots = [part for part in parts if re.fullmatch(r"pci[0-9a-f]{4,8}:[0-9a-f]{2}", part)]
+    roots = [
+        part for part in parts if part.startswith("pci") and ":" in part and part.isprintable()
+    ]
     above = (as_address(part) for part in reversed(parts) if "." in part)
     parent = next((a for a in above if a and a in existing and a != address), None)
     return parent, roots[0] if roots else f"pci{address.domain:04x}:{address.bus:02x}"

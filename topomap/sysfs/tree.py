@@ -4,14 +4,15 @@ Paths are relative to the tree's root. A link never leads out of a tree: as unde
 an absolute target starts at the root, and `..` stops there.
 """
 
-from __future__ import annotations
-
 import errno
 import os
 from abc import ABC, abstractmethod
 
 FILE_LIMIT = 1 << 20
 _DEEPEST = 200
+_PAGE = 4096
+# O_NONBLOCK keeps a FIFO in a folder from hanging us. Windows has no such flag.
+_READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 
 
 def os_error(code: int) -> OSError:
@@ -71,13 +72,28 @@ class Tree(ABC):
         return real
 
 
-class Folder(Tree):
+class _OnDisk(Tree):
     def __init__(self, root: str) -> None:
         super().__init__()
         self._root = os.path.join(root, "")
 
+    @abstractmethod
+    def _open(self, path: str) -> int: ...
+
     def read(self, path: str) -> bytes:
-        return _read(self._root + self._readable(path))
+        descriptor = self._open(path)
+        try:
+            data = chunk = os.read(descriptor, _PAGE)
+            # A sysfs attribute comes whole. A procfs file can come in short pieces.
+            if len(data) < _PAGE and path.startswith("sys/"):
+                return data
+            while chunk and len(data) <= FILE_LIMIT:
+                data += (chunk := os.read(descriptor, 16 * _PAGE))
+            if chunk:
+                raise os_error(errno.EFBIG)
+            return data
+        finally:
+            os.close(descriptor)
 
     def list(self, path: str) -> list[str]:
         return os.listdir(self._root + self.resolve(path))
@@ -92,15 +108,31 @@ class Folder(Tree):
             return None
 
 
-class LiveRoot(Folder):
+class LiveRoot(_OnDisk):
     def __init__(self) -> None:
         super().__init__("/")
 
-    def read(self, path: str) -> bytes:
-        return _read("/" + path)  # no link leads out of "/", so the kernel may follow them
+    def _open(self, path: str) -> int:
+        return os.open("/" + path, _READING)  # no link leads out of "/"
 
     def may_open(self, path: str) -> bool:
         return os.access("/" + path, os.R_OK | os.W_OK)  # this asks the device cgroup too
+
+
+class Folder(_OnDisk):
+    def __init__(self, root: str) -> None:
+        from topomap.sysfs.inroot import opener
+
+        super().__init__(os.path.abspath(root))
+        self._open_inside = opener(self._root)
+
+    def _open(self, path: str) -> int:
+        if self._open_inside and not self.unreadable:
+            try:
+                return self._open_inside(path)
+            except BlockingIOError:  # a rename somewhere raced with a ".."
+                pass
+        return os.open(self._root + self._readable(path), _READING)
 
 
 class MemoryTree(Tree):
@@ -166,17 +198,3 @@ class MemoryTree(Tree):
 
     def _target(self, real: str) -> str | None:
         return self.links.get(real)
-
-
-def _read(path: str) -> bytes:
-    # O_NONBLOCK keeps a FIFO in a folder from hanging us. Windows has no such flag.
-    descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0))
-    try:
-        data = b""
-        while chunk := os.read(descriptor, 65536):
-            data += chunk
-            if len(data) > FILE_LIMIT:
-                raise os_error(errno.EFBIG)
-        return data
-    finally:
-        os.close(descriptor)

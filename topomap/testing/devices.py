@@ -1,7 +1,5 @@
 """The PCI tree, GPU drivers and manifest of a built machine."""
 
-from __future__ import annotations
-
 import itertools
 import posixpath
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """pytest fixtures. pytest finds them through an entry point."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Callable, Iterator

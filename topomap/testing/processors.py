@@ -1,7 +1,5 @@
 """The CPUs, caches and NUMA nodes of a built machine."""
 
-from __future__ import annotations
-
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.cpus import CPU
 from topomap.sysfs.numa import NODE

@@ -1,7 +1,5 @@
 """Makes another machine stand in for this one."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """The results of `bench`."""
 
-from __future__ import annotations
-
 import statistics
 from collections.abc import Sequence
 

@@ -1,7 +1,5 @@
 """Boxes, text and a flow layout, as SVG elements."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 

@@ -1,7 +1,5 @@
 """The graph as GraphML."""
 
-from __future__ import annotations
-
 import networkx
 
 from topomap.model.machine import Machine

@@ -1,7 +1,5 @@
 """OpenCL's properties, for `info`."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any

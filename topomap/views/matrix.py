@@ -1,7 +1,5 @@
 """Device-to-device paths, as `nvidia-smi topo -m` shows them."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from topomap.model.device import Device

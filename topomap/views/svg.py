@@ -1,7 +1,5 @@
 """The machine as a picture: a panel for each NUMA node, with its cores and its devices."""
 
-from __future__ import annotations
-
 import colorsys
 import math
 from xml.etree.ElementTree import Element, SubElement, tostring

@@ -3,8 +3,6 @@
 These columns are not rich's: importing it takes longer than most commands do.
 """
 
-from __future__ import annotations
-
 import os
 import shutil
 import sys

@@ -1,0 +1,34 @@
+#!/usr/bin/env python3
+"""Sets `topomap bench` beside a plain pyopencl copy of 256 MiB, on the first OpenCL GPU."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+
+import numpy
+import pyopencl as cl
+
+SIZE = 256 << 20
+
+gpu = next(d for p in cl.get_platforms() for d in p.get_devices(cl.device_type.GPU))
+context = cl.Context([gpu])
+queue = cl.CommandQueue(context)
+locked = cl.Buffer(context, cl.mem_flags.ALLOC_HOST_PTR, SIZE)
+host, _ = cl.enqueue_map_buffer(queue, locked, cl.map_flags.WRITE, 0, (SIZE,), numpy.uint8)
+remote = cl.Buffer(context, cl.mem_flags.READ_WRITE, SIZE)
+
+
+def speed(target, source):
+    start = time.perf_counter()
+    cl.enqueue_copy(queue, target, source)
+    return SIZE / (time.perf_counter() - start) / 1e9
+
+
+bench = subprocess.check_output([sys.executable, "-m", "topomap", "bench", "gpu:0", "--json"])
+nodes = json.loads(bench)["devices"][0]["nodes"]
+for metric, ends in (("to_device_locked", (remote, host)), ("to_host_locked", (host, remote))):
+    plain = statistics.median(speed(*ends) for _ in range(21))
+    ours = max(node[metric]["median"] for node in nodes)
+    print(f"{metric}: bench {ours:.1f} GB/s, plain {plain:.1f} GB/s, {ours / plain:.0%}")

@@ -1,0 +1,43 @@
+"""Lets the kernel keep a path inside a folder, which halves the cost of reading one."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Callable
+
+_OPENAT2 = 437  # on every architecture, since Linux 5.6
+_RESOLVE_IN_ROOT = 0x10
+_FEW_DESCRIPTORS = 256
+
+
+def opener(folder: str) -> Callable[[str], int] | None:
+    """Opens paths as if `folder` were "/". None where the kernel cannot."""
+    with contextlib.suppress(OSError):
+        if sys.platform == "linux":
+            root = _Root(folder)
+            os.close(root.open("."))
+            # A program that keeps many machines must not run out of descriptors for it.
+            return root.open if root.descriptor < _FEW_DESCRIPTORS else None
+    return None
+
+
+class _Root:
+    descriptor = -1
+
+    def __init__(self, folder: str) -> None:
+        self.descriptor = os.open(folder, os.O_PATH)
+        self._call = ctypes.CDLL(None, use_errno=True).syscall
+        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+        self._how = bytes((ctypes.c_uint64 * 3)(flags, 0, _RESOLVE_IN_ROOT))
+
+    def open(self, path: str) -> int:
+        name, how = path.encode("utf-8", "surrogateescape"), self._how
+        opened: int = self._call(_OPENAT2, self.descriptor, name, how, len(how))
+        if opened < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return opened
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self.descriptor >= 0:
+            close(self.descriptor)
