@@ -87,6 +87,11 @@ def test_a_filtered_procfs_withholds():
     )
 
 
+def test_device_files_that_cannot_be_told_apart_cast_doubt():
+    assert codes(server(withheld=[0]).remove("proc/driver").load()) == ["numbering-uncertain"]
+    assert codes(server().remove("proc/driver").load()) == []
+
+
 def test_minors_need_not_follow_pci_order():
     built = build(gpus=2, withheld=[0])
     for address, minor in (("13", 1), ("23", 0)):

@@ -80,6 +80,16 @@ def test_gigabytes_are_refused(tmp_path, refused, kind):
     assert "limit of 256 MiB" in refused("devices", "--from", tmp_path / "bomb")
 
 
+@pytest.mark.parametrize("size", [-512, -(1 << 80), 1 << 80, 2 << 20])
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.XHDTYPE, tarfile.GNUTYPE_LONGLINK])
+def test_impossible_sizes_in_headers(tmp_path, refused, kind, size):
+    first, second = tarfile.TarInfo("sys/a"), tarfile.TarInfo("sys/b")
+    second.type, second.size = kind, size
+    headers = first.tobuf(tarfile.GNU_FORMAT) + second.tobuf(tarfile.GNU_FORMAT)
+    (tmp_path / "bad").write_bytes(headers + bytes(1024))
+    assert str(tmp_path) in refused("devices", "--from", tmp_path / "bad")
+
+
 def test_cpu_numbers_past_the_limit(tmp_path, refused):
     assert "limit" in refused("plan", "--allowed-cpus", "0-99999999999")
     source = pack(tmp_path / "a", {f"{CPU}/cpu999999/online": "1"})

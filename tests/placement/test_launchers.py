@@ -76,6 +76,13 @@ def test_a_launchers_mask_is_not_divided(share, mask, cpus, warning):
     assert share(BOUND, "--allowed-cpus", mask, "--rebind")["cpus"] == "20-23"
 
 
+def test_an_uncertain_rank_is_not_pinned_but_keeps_its_index(share, tmp_path):
+    mixed = build(gpus=8).set("sys/bus/pci/devices/0000:13:00.0/device", "0x1eb8")
+    worker = share(TORCHRUN, source=mixed.write(tmp_path / "m.tar.gz"))
+    assert (worker["devices"], worker["cpus"]) == (["cuda:5"], "0-63")
+    assert worker["env"] == {"TOPOMAP_DEVICE_INDEX": "5"} and "uncertain" in worker["warnings"][0]
+
+
 def test_a_rank_that_sees_only_its_own_gpu(share):
     worker = share(f"{SLURM} CUDA_VISIBLE_DEVICES=6")
     assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:6"], "16-31", True)

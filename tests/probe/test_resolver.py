@@ -8,8 +8,10 @@ import pytest
 
 import topomap
 from tests.helpers import PCI, TOPOMAP, codes, python, shell
+from topomap.discovery.reader import Discovery, Settings
 from topomap.probe.live import ask_child
 from topomap.testing import build
+from topomap.views.matrix import build_matrix
 
 
 def icd_env(drivers, answers):
@@ -190,3 +192,28 @@ def test_cuda_is_asked_in_a_child(drivers):
     env = os.environ | {"LD_LIBRARY_PATH": str(drivers), "TEST_CUDA": "0000:C1:00.0,0000:13:00.0"}
     assert [d["pci"] for d in ask_child("cuda", env, 60).data] == ["0000:C1:00.0", "0000:13:00.0"]
     assert ask_child("cuda", env | {"TEST_CUDA": ""}, 60).data == []
+
+
+PYNVML = """
+from types import SimpleNamespace as Info
+NVML_NVLINK_MAX_LINKS = 4
+class NVMLError(Exception): pass
+def nvmlInit(): pass
+def nvmlDeviceGetCount(): return 3
+def nvmlDeviceGetHandleByIndex(index): return ["13", "14", "23"][index]
+def nvmlDeviceGetPciInfo(gpu): return Info(busId=f"00000000:{gpu}:00.0")
+def nvmlDeviceGetNvLinkState(gpu, link): return gpu != "23" and link < 3
+def nvmlDeviceGetNvLinkRemotePciInfo(gpu, link): return nvmlDeviceGetPciInfo(str(27 - int(gpu)))
+def __getattr__(name):
+    def unsupported(*arguments): raise NVMLError
+    return unsupported
+"""
+
+
+def test_nvlinks_come_from_nvml(tmp_path, monkeypatch):
+    (tmp_path / "pynvml.py").write_text(PYNVML)
+    monkeypatch.syspath_prepend(tmp_path)
+    source = build(gpus=3).load().reader.source
+    source = source._replace(answers=(ask_child("nvml", os.environ, 60),))
+    paths = build_matrix(topomap.Machine(Discovery(source, Settings()))).paths
+    assert (paths["gpu:0"]["gpu:1"], paths["gpu:0"]["gpu:2"]) == ("NV3", "SYS")

@@ -14,7 +14,7 @@ from topomap.model.errors import BindError, Notices, ParseError, PlanError, Sele
 from topomap.model.machine import Machine
 from topomap.placement import variables
 from topomap.placement.launchers import Rank, read_rank
-from topomap.placement.share import Share, Situation, left_alone, own_share
+from topomap.placement.share import Share, Situation, in_doubt, left_alone, own_share
 from topomap.placement.values import Options, Placement
 from topomap.placement.variables import Changes
 
@@ -118,7 +118,8 @@ def _share(machine: Machine, request: Request, where: Situation) -> Share:
     except SelectorError:
         if not doubt:
             raise
-    return left_alone(machine, request.options, where, doubt) if doubt else share
+        return left_alone(machine, request.options, where, doubt)
+    return in_doubt(machine, share.placement, where.allowed, doubt) if doubt else share
 
 
 def prepare(
@@ -126,11 +127,10 @@ def prepare(
 ) -> Job:
     placement, binds = share.placement, share.changes and not is_disabled(machine)
     memory = check_policy(request.memory)
-    changes = variables.device_variables(placement)
-    if request.isolate:
-        changes |= variables.isolation_variables(machine, placement)
-        if str(changes["TOPOMAP_DEVICE_INDEX"]).startswith("0"):
-            placement = placement._replace(device_indices=tuple(range(len(placement.devices))))
+    changes = variables.isolation_variables(machine, placement) if request.isolate else {}
+    if changes:
+        placement = placement._replace(device_indices=tuple(range(len(placement.devices))))
+    changes |= variables.device_variables(machine, placement)
     if request.options.nic:
         changes |= variables.nic_variables(machine, placement)
     if binds and set_threads and share.single:

@@ -44,7 +44,7 @@ def assess(machine: Machine, me: Rank | None, mask: CpuSet, allowed: CpuSet) -> 
         common = {limit} | (slurm_masks(env) if me.launcher.name == "Slurm" else set())
         try:
             common.add(CpuSet(os.sched_getaffinity(pid)) & limit)
-        except OSError:
+        except (OSError, AttributeError):  # it is gone, or this is not Linux
             common.add(mask)
         bound = not {mask, allowed} & common
     # Slurm hands out devices task by task, whatever its daemon sees.

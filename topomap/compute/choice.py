@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import pyopencl as cl
 
+from topomap.binding.state import current_placement
 from topomap.discovery.load import load_in_process
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError
@@ -23,7 +24,7 @@ def choose(choices: Sequence[Choice]) -> list[cl.Device]:
         for p, (_, devices) in enumerate(list_devices())
         for d, device in enumerate(devices)
     }
-    choices = choices or split(os.environ.get("TOPOMAP_DEVICE", "")) or [_only_device(machine)]
+    choices = choices or _assigned() or [_only_device(machine)]
     options = [
         [c] if isinstance(c, cl.Device) else [handles[name] for name in _names(machine, c)]
         for c in choices
@@ -38,6 +39,13 @@ def choose(choices: Sequence[Choice]) -> list[cl.Device]:
         f"one context cannot hold devices of different platforms ({'; '.join(homes)}); "
         "open a workspace for each"
     )
+
+
+def _assigned() -> list[str]:
+    named, placement = split(os.environ.get("TOPOMAP_DEVICE", "")), current_placement()
+    # An address names a whole GPU. The placement that it came from knows the partition.
+    is_ours = placement and named and named == [str(address) for address in placement.pci]
+    return list(placement.devices) if placement and is_ours else named
 
 
 def split(selectors: str) -> list[str]:

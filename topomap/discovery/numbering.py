@@ -59,6 +59,8 @@ class Numberer:
         cause = None
         if not units:
             cause = "sysfs does not list NVIDIA's GPUs"
+        elif driver.doubt and value != "":
+            cause = driver.doubt
         elif instances and result.units and (len(result.units) > 1 or result.units[0] in whole):
             # How CUDA lists MIG instances has changed from driver to driver.
             split = {unit.slot.address for unit in instances}

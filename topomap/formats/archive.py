@@ -17,6 +17,7 @@ from topomap.sysfs.tree import FILE_LIMIT, MemoryTree
 # Every entry takes 512 bytes or more, so this also limits an archive to 524,288 entries.
 UNPACKED_LIMIT = 256 << 20
 _PATH_LIMIT = 1024
+_FOLDER_LIMIT = 100_000
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -33,23 +34,27 @@ def read_archive(data: bytes, name: str) -> MemoryTree:
     try:
         # Measured first and apart from tarfile, which trusts the sizes in its headers.
         with _stream(data) as stream:
-            if stream.seek(UNPACKED_LIMIT + 1) > UNPACKED_LIMIT and stream.read(1):
-                raise FormatError(_too_large(name))
+            size = 0
+            while chunk := stream.read(FILE_LIMIT):
+                size += len(chunk)
+                # No machine packs 1,000 to 1, and bzip2 is slow to reach the limit.
+                if size > min(UNPACKED_LIMIT, max(1000 * len(data), UNPACKED_LIMIT // 4)):
+                    raise FormatError(_too_large(name))
         with _stream(data) as stream:
             entries = list(_entries(stream, name))
     except FormatError:
         raise
-    except (OSError, EOFError, ValueError, RecursionError, *_DAMAGE) as error:
+    except (OSError, EOFError, *_DAMAGE) as error:
         raise FormatError(f"{name} is truncated, damaged or not a tar archive: {error}") from None
-    return _build_tree(entries)
+    return _build_tree(entries, name)
 
 
-_DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError)
+_DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
 _Entry = tuple[str, bytes, Any]  # a path, a tarfile type, and the contents or a link's target
 
 
 def _too_large(name: str) -> str:
-    return f"{name} unpacks past the limit of {UNPACKED_LIMIT >> 20} MiB"
+    return f"{name} unpacks past the limit of {UNPACKED_LIMIT >> 20} MiB, or of 1,000 to 1"
 
 
 def _stream(data: bytes) -> Any:
@@ -58,10 +63,29 @@ def _stream(data: bytes) -> Any:
     return next(openers, lambda stream: stream)(raw)
 
 
+class _ShortReads:
+    """A stream that refuses to read a header's name or attributes of any size into memory."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+
+    def read(self, size: int) -> Any:
+        if not 0 <= size <= FILE_LIMIT:
+            raise tarfile.ReadError("a header has an impossible size")
+        return self._stream.read(size)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 def _entries(stream: Any, name: str) -> Iterator[_Entry]:
     total = 0
-    with tarfile.open(fileobj=stream, mode="r:") as archive:
-        for member in archive:
+    guarded: Any = _ShortReads(stream)
+    with tarfile.open(fileobj=guarded, mode="r:") as archive:
+        while member := archive.next():
+            vars(archive)["members"].clear()  # tarfile would keep every header
+            if member.size < 0:  # tarfile would step back, and go round for ever
+                raise tarfile.ReadError("a file has a negative size")
             total += member.size  # a sparse file unpacks to more than it stores
             if total > UNPACKED_LIMIT:
                 raise FormatError(_too_large(name))
@@ -88,7 +112,7 @@ def _inside(path: str) -> str:
     return posixpath.normpath("/" + path).lstrip("/")
 
 
-def _build_tree(entries: list[_Entry]) -> MemoryTree:
+def _build_tree(entries: list[_Entry], name: str) -> MemoryTree:
     paths = [path.split("/", 2) for path, _, _ in entries]
     prefix = ""
     if not any(parts[0] == "sys" for parts in paths):
@@ -97,6 +121,8 @@ def _build_tree(entries: list[_Entry]) -> MemoryTree:
     for path, kind, content in entries:
         if not path.startswith(prefix) or not (path := path.removeprefix(prefix)):
             continue
+        if len(tree.folders) > _FOLDER_LIMIT:
+            raise FormatError(f"{name} is past the limit of {_FOLDER_LIMIT:,} folders")
         if kind == tarfile.SYMTYPE:
             tree.add_link(path, content)
         elif kind == tarfile.LNKTYPE:

@@ -53,6 +53,14 @@ def left_alone(machine: Machine, options: Options, where: Situation, cause: str)
     return Share(placement._replace(rank=rank, reason=f"not pinned: {cause}"), False, False)
 
 
+def in_doubt(machine: Machine, planned: Placement, allowed: CpuSet, doubt: str) -> Share:
+    """The worker keeps its runtime's number, though which GPU that is cannot be said."""
+    names = tuple(machine.device(name).runtime_name or name for name in planned.devices)
+    share = left_alone(machine, Options(), Situation(allowed, Rank(planned.rank, None)), doubt)
+    placement = share.placement._replace(devices=names, device_indices=planned.device_indices)
+    return share._replace(placement=placement)
+
+
 def _of_rank(
     machine: Machine, near: Device | None, options: Options, where: Situation, me: Rank
 ) -> Placement:

@@ -9,11 +9,14 @@ from topomap.placement.values import Placement
 Changes = dict[str, str | None]  # None unsets a variable
 
 
-def device_variables(placement: Placement) -> Changes:
-    return {
+def device_variables(machine: Machine, placement: Placement) -> Changes:
+    changes: Changes = {
         "TOPOMAP_DEVICE": ",".join(map(str, placement.pci)) or None,
         "TOPOMAP_DEVICE_INDEX": ",".join(map(str, placement.device_indices)) or None,
     }
+    # An earlier placement's values go. One that the user set stays, if we have none.
+    is_ours = "TOPOMAP_PLACEMENT" in machine.reader.context.env
+    return {name: value for name, value in changes.items() if value or is_ours}
 
 
 def thread_variables(machine: Machine, placement: Placement) -> Changes:
@@ -69,7 +72,7 @@ def isolation_variables(machine: Machine, placement: Placement) -> Changes:
             "not-isolated", f"no runtime variable selects {devices[0].name}, so it is not isolated"
         )
         return {}
-    return changes | {"TOPOMAP_DEVICE_INDEX": renumbered}
+    return changes
 
 
 def _pick(value: str | None, indices: Sequence[int]) -> list[str]:

@@ -50,8 +50,8 @@ def _mask(nodes: Iterable[int]) -> ctypes.Array[ctypes.c_uint64]:
 
 def _call(name: str, *arguments: object) -> int:
     # A 32-bit Python on a 64-bit kernel would need other numbers.
-    numbers = SYSCALLS.get(os.uname().machine) if sys.maxsize > 1 << 32 else None
-    if not numbers or sys.platform != "linux":
+    supported = sys.platform == "linux" and sys.maxsize > 1 << 32
+    if not supported or not (numbers := SYSCALLS.get(os.uname().machine)):
         raise os_error(errno.ENOSYS)
     values = [ctypes.c_long(a) if isinstance(a, int) else a for a in (numbers[name], *arguments)]
     result: int = ctypes.CDLL(None, use_errno=True).syscall(*values)

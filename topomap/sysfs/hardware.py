@@ -76,7 +76,17 @@ class SysfsHardware:
 
     @cached_property
     def nvidia(self) -> Driver:
-        return nvidia.read_driver(self.files, self._nvidia_information)
+        driver = nvidia.read_driver(self.files, self._nvidia_information)
+        gpus = [unit for unit in driver.units if unit.slot.partition is None]
+        if not (gpus and all(unit.node for unit in gpus)):
+            # Without their minors, there is no telling which GPUs a few device files stand for.
+            displays = (a for a, code in self.pci_classes.items() if code >> 8 == 0x03)
+            fitted = (a for a in displays if self.pci_device(a).vendor_id == NVIDIA)
+            if 0 < len(self.files.numbered("dev", "nvidia")) < len(list(fitted)):
+                return driver._replace(
+                    doubt="only some GPUs have device files, and procfs lacks which"
+                )
+        return driver
 
     @cached_property
     def _kfd(self) -> Kfd:
