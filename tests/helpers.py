@@ -17,7 +17,6 @@ FIXTURES = ROOT / "fixtures" / "sysfs"
 SERVER = FIXTURES / "built-nvidia-8gpu.tar.gz"
 AMD_SERVER = FIXTURES / "built-amd-4domain.tar.gz"
 VM = FIXTURES / "built-vm-hidden-locality.tar.gz"
-GUEST = FIXTURES / "recorded-qemu-2socket.tar.gz"
 PUBLIC = ROOT.parent / "shared" / "machines"
 TOPOMAP = str(Path(sys.executable).with_name("topomap"))
 PCI = "sys/bus/pci/devices"

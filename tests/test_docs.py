@@ -14,11 +14,14 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def blocks(language):
+    params = []
     for page in PAGES:
         found = re.findall(
             rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL
         )
-        yield from (pytest.param(text, id=f"{page.stem}-{n}") for n, text in enumerate(found))
+        params += [pytest.param(text, id=f"{page.stem}-{n}") for n, text in enumerate(found)]
+    assert params
+    return params
 
 
 @pytest.fixture

@@ -62,6 +62,9 @@ def test_trouble_in_the_environment_is_one_warning_unless_strict(env):
 def test_disable(two_cores):
     result = shell(TOPOMAP, "run", "--near", "core:0", *PRINT_CPUS, env={"TOPOMAP_DISABLE": "1"})
     assert masks(result) == [two_cores.allowed_cpus]
+    assert (
+        shell(TOPOMAP, "run", "true", env={"TOPOMAP_DISABLE": "1", "LOCAL_RANK": "x"}).stderr == ""
+    )
 
 
 def test_a_nested_run_starts_from_the_mask_that_was_found(two_cores):

@@ -37,9 +37,9 @@ def python_names():
         yield name
         if name in ("CpuSet", "PciAddress", "WorkerPool", "Workspace"):
             yield from signature(name, thing.__init__)
-        for member in vars(thing):
+        for member in {**vars(thing), **inspect.get_annotations(thing)}:
             if not member.startswith("_") and member not in INTERNAL:
-                value = getattr(thing, member)
+                value = getattr(thing, member, None)
                 full = f"{name}.{member}"
                 yield from (
                     signature(full, value)

@@ -145,6 +145,11 @@ def test_mig():
         assert one.device("cuda:0").cpus == machine.gpus[1].cpus
 
 
+def test_an_older_mig_id_names_its_gpu_by_itself():
+    machine = server().load(env={"CUDA_VISIBLE_DEVICES": f"MIG-{server().load().gpus[5].uuid}/1/0"})
+    assert (numbered(machine), codes(machine)) == (["5"], [])
+
+
 def test_a_mig_id_that_nobody_can_place_is_uncertain():
     machine = server().load(
         env={"CUDA_VISIBLE_DEVICES": "MIG-11111111-0000-4000-8000-000000000000"}

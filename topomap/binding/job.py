@@ -61,6 +61,11 @@ def is_disabled(machine: Machine) -> bool:
     return value.strip().lower() not in ("", "0", "false", "no", "off")
 
 
+def trouble(machine: Machine) -> Notices:
+    """The warnings that bear on binding: none, if that is turned off."""
+    return Notices() if is_disabled(machine) else machine.reader.notices
+
+
 def require_live(machine: Machine) -> None:
     if not stand_ins:
         if not machine.is_live:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
 from topomap.binding import affinity, state
-from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live
+from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live, trouble
 from topomap.binding.memory import policy_restorer
 from topomap.discovery.load import load, locate
 from topomap.discovery.source import current_cpus
@@ -77,7 +77,7 @@ def _pin(
     request = _request(device, given)
     machine = machine or load_for_binding()
     job = decide(machine, request, set_threads=False)
-    notices = machine.reader.notices
+    notices = trouble(machine)
     try:
         require_live(machine)
     except BindError as error:

@@ -26,6 +26,8 @@ class WorkerPool(ProcessPoolExecutor):
     method's name. A task learns where it runs from `topomap.current_placement()`.
     """
 
+    placements: tuple[Placement, ...]
+
     def __init__(
         self,
         workers: int | None = None,
@@ -44,7 +46,7 @@ class WorkerPool(ProcessPoolExecutor):
         jobs.require_live(machine)
         request = jobs.Request(None, Options(**options), None, memory, rebind, isolate)
         crew = plan_jobs(machine, workers, request)
-        notices = machine.reader.notices
+        notices = jobs.trouble(machine)
         if strict:
             jobs.insist(notices)
         if not isinstance(mp_context, BaseContext):
@@ -54,7 +56,7 @@ class WorkerPool(ProcessPoolExecutor):
         self._size, self._round = len(crew), threading.Lock()
         try:
             reports = self.broadcast(_report)  # starts every worker now
-            for notice in (notice for _, trouble in reports for notice in trouble):
+            for notice in (notice for _, theirs in reports for notice in theirs):
                 notices.add(*notice)
             if strict:
                 jobs.insist(notices)
@@ -62,7 +64,7 @@ class WorkerPool(ProcessPoolExecutor):
         except BaseException:
             self.shutdown(cancel_futures=True)
             raise
-        self.placements: tuple[Placement, ...] = tuple(placement for placement, _ in reports)
+        self.placements = tuple(placement for placement, _ in reports)
         if crew[0].rehearsal:
             jobs.noted.extend(placement for placement in self.placements if placement.applied)
 

@@ -12,7 +12,7 @@ examples:
 import argparse
 from functools import partial
 
-from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live
+from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live, trouble
 from topomap.binding.launch import CannotRun, become, check_runnable
 from topomap.binding.memory import POLICIES
 from topomap.binding.pin import load_for_binding
@@ -66,7 +66,7 @@ def main(args: argparse.Namespace) -> int:
     machine = load_for_binding(**load_options(args))
     if not args.dry_run:
         require_live(machine)
-    notices = machine.reader.notices
+    notices = trouble(machine)
     options = Options(**plan_options(args))._replace(nic=args.nic)
     request = Request(args.near, options, None, args.memory, args.rebind, args.isolate)
     starts_workers = args.per_gpu or args.workers
@@ -98,12 +98,12 @@ def main(args: argparse.Namespace) -> int:
 
 def _start(job: Job, command: list[str], args: argparse.Namespace) -> int:
     """Returns only if the command could not be started."""
-    trouble = Notices()
+    notices = Notices()
     try:
-        placement = carry_out(job, trouble)
+        placement = carry_out(job, notices)
         if args.strict:
-            insist(trouble)
-        warn(trouble)
+            insist(notices)
+        warn(notices)
         for line in _account(job._replace(placement=placement)) if args.verbose else ():
             complain(line)
         become(command)

@@ -42,6 +42,11 @@ class Workspace:
     ends. `save_sources` is a folder that gets a copy of each source that is built.
     """
 
+    devices: tuple[Device, ...]
+    cl_devices: tuple[cl.Device, ...]
+    queues: tuple[cl.CommandQueue, ...]
+    placement: Placement | None = None
+
     def __init__(
         self,
         devices: Choice | SubDevice | Sequence[Choice | SubDevice] | None = None,
@@ -57,7 +62,6 @@ class Workspace:
         self._sources = save_sources
         self._programs: list[cl.Program] = []
         self._buffers: weakref.WeakSet[cl.Buffer] = weakref.WeakSet()
-        self.placement: Placement | None = None
         with contextlib.ExitStack() as stack, opencl_errors("open the devices"):
             if pin:
                 self.placement = stack.enter_context(_pinned_near(choices))

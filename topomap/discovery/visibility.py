@@ -45,10 +45,9 @@ def _by_nvidia_id(entry: str, gpus: Sequence[Unit], instances: Sequence[Unit]) -
     among = [*instances, *gpus] if kind == "MIG" and not instance else gpus
     found = [unit for unit in among if prefix and _digits((unit.uuid or "")[4:]).startswith(prefix)]
     if instance and len(found) == 1:  # the older form, MIG-GPU-<uuid>/<gi>/<ci>
-        gpu = found[0].slot.address
-        found = [
-            unit for unit in instances if (unit.slot.address, unit.instance) == (gpu, instance)
-        ]
+        inside = [unit for unit in instances if unit.slot.address == found[0].slot.address]
+        if inside:  # else the instances are not known, but the GPU is
+            found = [unit for unit in inside if unit.instance == instance]
     return found[0] if len(found) == 1 else None
 
 
