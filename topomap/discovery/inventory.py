@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from functools import cached_property, partial
 
+from topomap.discovery.models import model_name
 from topomap.discovery.numbering import Numberer, Numbering
 from topomap.model.address import PciAddress
 from topomap.model.device import Catalog, Device, Identity, Labels, OpenCLName
@@ -198,8 +199,6 @@ class Inventory:
                 )
 
     def _labels(self, slot: Slot) -> Labels:
-        from topomap.discovery.models import model_name
-
         matches = self.matches
         hardware = self._reader.hardware
         opencl = [OpenCLName(name, m.resolved_by) for name, m in matches.items() if m.slot == slot]

@@ -1,8 +1,8 @@
 """Model names, from the system's databases."""
 
+import contextlib
 import functools
 import re
-from pathlib import Path
 
 from topomap.model.errors import printable
 from topomap.model.parts import AMD, INTEL, NVIDIA, PciDevice
@@ -28,7 +28,10 @@ def model_name(
 
 @functools.cache
 def _pci_ids() -> bytes:
-    return next((Path(path).read_bytes() for path in _DATABASES if Path(path).is_file()), b"")
+    for path in _DATABASES:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            return file.read()
+    return b""
 
 
 @functools.cache

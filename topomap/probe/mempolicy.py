@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from topomap.sysfs.tree import os_error
 
-DEFAULT, PREFERRED, BIND, INTERLEAVE, PREFERRED_MANY = 0, 1, 2, 3, 5
+PREFERRED, BIND, INTERLEAVE, PREFERRED_MANY = 1, 2, 3, 5
 
 _GENERIC = {"set_mempolicy": 237, "get_mempolicy": 236, "migrate_pages": 238}
 _POWER = {"set_mempolicy": 261, "get_mempolicy": 260, "migrate_pages": 258}
