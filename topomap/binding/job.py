@@ -1,16 +1,23 @@
 """Decides and applies one process's placement. `pin`, `run` and the pool all come through here."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from topomap.binding import affinity, state
 from topomap.binding.memory import check_policy, set_memory_policy
 from topomap.binding.surroundings import assess, before_openmp
-from topomap.discovery.load import stand_ins
+from topomap.discovery.load import load, stand_ins
 from topomap.discovery.source import current_cpus, starting_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
-from topomap.model.errors import BindError, Notices, ParseError, PlanError, SelectorError
+from topomap.model.errors import (
+    BindError,
+    FormatError,
+    Notices,
+    ParseError,
+    PlanError,
+    SelectorError,
+)
 from topomap.model.machine import Machine
 from topomap.placement import variables
 from topomap.placement.launchers import Rank, read_rank
@@ -54,6 +61,18 @@ class Job(NamedTuple):
     binds: bool
     memory: str | None = None
     rehearsal: bool = False
+
+
+def load_for_binding(**options: Any) -> Machine:
+    """`load`, except that a bad TOPOMAP_ variable costs a warning and not the job."""
+    try:
+        return load(**options)
+    except (FormatError, ParseError) as error:
+        ignored = dict.fromkeys(("TOPOMAP_LOCALITY", "TOPOMAP_DRIVER_TIMEOUT"))
+        options["env"] = ignored | (options.get("env") or {})
+        machine = load(**options)
+        machine.reader.notices.add("variable-ignored", f"a TOPOMAP_ variable is ignored: {error}")
+        return machine
 
 
 def is_disabled(machine: Machine) -> bool:

@@ -10,16 +10,23 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
 from topomap.binding import affinity, state
-from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live, trouble
+from topomap.binding.job import (
+    Job,
+    Request,
+    carry_out,
+    decide,
+    insist,
+    load_for_binding,
+    require_live,
+    trouble,
+)
 from topomap.binding.memory import policy_restorer
-from topomap.discovery.load import load, locate
+from topomap.discovery.load import locate
 from topomap.discovery.source import current_cpus
 from topomap.model.device import Device
 from topomap.model.errors import (
     BindError,
-    FormatError,
     Notices,
-    ParseError,
     PlanError,
     SelectorError,
     TopomapWarning,
@@ -99,18 +106,6 @@ def _pin(
 def warn(notices: Notices, depth: int) -> None:
     for notice in notices:
         warnings.warn(notice.message, TopomapWarning, stacklevel=depth)
-
-
-def load_for_binding(**options: Any) -> Machine:
-    """`load`, except that a bad TOPOMAP_ variable costs a warning and not the job."""
-    try:
-        return load(**options)
-    except (FormatError, ParseError) as error:
-        ignored = dict.fromkeys(("TOPOMAP_LOCALITY", "TOPOMAP_DRIVER_TIMEOUT"))
-        options["env"] = ignored | (options.get("env") or {})
-        machine = load(**options)
-        machine.reader.notices.add("variable-ignored", f"a TOPOMAP_ variable is ignored: {error}")
-        return machine
 
 
 def _request(device: Target | None, given: dict[str, Any]) -> Request:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, Unpack
 
 from topomap.binding import job as jobs
 from topomap.binding.crew import plan_jobs
-from topomap.binding.pin import load_for_binding, warn
+from topomap.binding.pin import warn
 from topomap.model.errors import Notice, Notices
 from topomap.model.machine import Machine
 from topomap.placement.values import Options, Placement, PlanOptions
@@ -42,7 +42,7 @@ class WorkerPool(ProcessPoolExecutor):
         machine: Machine | None = None,
         **options: Unpack[PlanOptions],
     ) -> None:
-        machine = machine or load_for_binding()
+        machine = machine or jobs.load_for_binding()
         jobs.require_live(machine)
         request = jobs.Request(None, Options(**options), None, memory, rebind, isolate)
         crew = plan_jobs(machine, workers, request)

@@ -1,5 +1,6 @@
 """The entry point. Only the chosen command's module is imported."""
 
+import gc
 import importlib
 import os
 import sys
@@ -76,14 +77,15 @@ def _dispatch(name: str, arguments: list[str]) -> int:
     if name not in COMMANDS:
         hint = "options go after the command" if name.startswith("-") else "see topomap --help"
         raise UsageError(f"no command {quoted(name)}; {hint}")
-    status: int = importlib.import_module(f"topomap.cli.{name}").main(
-        parser_of(name).parse_args(arguments)
-    )
+    args = parser_of(name).parse_args(arguments)
+    status: int = sys.modules[f"topomap.cli.{name}"].main(args)
     return status
 
 
 def parser_of(name: str) -> Parser:
+    gc.disable()  # imports make no garbage, and looking for it costs `run` milliseconds
     module = importlib.import_module(f"topomap.cli.{name}")
+    gc.enable()
     parser = Parser(name, module.__doc__ or "")
     module.add_arguments(parser)
     return parser

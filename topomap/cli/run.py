@@ -12,10 +12,18 @@ examples:
 import argparse
 from functools import partial
 
-from topomap.binding.job import Job, Request, carry_out, decide, insist, require_live, trouble
+from topomap.binding.job import (
+    Job,
+    Request,
+    carry_out,
+    decide,
+    insist,
+    load_for_binding,
+    require_live,
+    trouble,
+)
 from topomap.binding.launch import CannotRun, become, check_runnable
 from topomap.binding.memory import POLICIES
-from topomap.binding.pin import load_for_binding
 from topomap.binding.state import change_environment
 from topomap.cli.common import (
     Parser,

@@ -11,9 +11,8 @@ from topomap.model.errors import printable
 from topomap.model.gpus import classify, may_compute
 from topomap.model.opencl import ClDevice
 from topomap.model.parts import AMD, INTEL, NVIDIA, Nearby, PciDevice, nearby, nodes_of
-from topomap.model.reader import Reader, Slot
+from topomap.model.reader import Match, Reader, Slot
 from topomap.model.selectors import listing
-from topomap.probe.resolver import Evidence, Match, patterns, resolve
 
 
 class Inventory:
@@ -68,32 +67,18 @@ class Inventory:
         """Where each OpenCL device is. On a live machine this asks the drivers."""
         if not self._cl_devices:
             return {}
-        env = self._reader.opencl_env
+        from topomap.discovery.matching import match_devices
+        from topomap.probe.resolver import Evidence
+
         hardware = self._reader.hardware
         evidence = Evidence(
             hardware.pci_classes,
             {address: self._vendors[address] for address, kind in self._kinds.items() if kind},
             self.withheld,
             {u.uuid[4:].lower(): u.slot for u in self._runtimes["cuda"].units if u.uuid},
-            self._numberer.rocm_opencl(hardware.amd, env),
+            self._numberer.rocm_opencl(hardware.amd, self._reader.opencl_env),
         )
-        matches = resolve(self._reader.platforms, evidence)
-        split = {slot.address for slot in self._units if slot.partition is not None}
-        split.update(m.slot.address for m in matches.values() if m.slot and m.slot.partition)
-        for name, match in matches.items():
-            slot = match.slot
-            if slot and slot.address in split and self._vendors.get(slot.address) == AMD:
-                if match.resolved_by != "hwloc":  # hwloc's files do not say which partition
-                    matches[name] = match._replace(slot=Slot(slot.address, slot.partition or 0))
-            elif match.candidates:
-                places = listing([str(address) for address in match.candidates])
-                message = f"{name} is ambiguous: its driver's answer fits {places}"
-                self._reader.notices.add("opencl-ambiguous", message)
-            elif not slot and (claim := next(patterns(self._cl_devices[name]), None)):
-                message = f"{name} says it is at {claim.address}, where there is no such device"
-                if self._cl_devices[name].kind != "cpu":
-                    self._reader.notices.add("opencl-unmatched", message)
-        return matches
+        return match_devices(self._reader, evidence, self._units)
 
     def catalog(self, matches: Mapping[str, Match]) -> Catalog:
         """The devices, with those that `matches` adds. Each reads its labels on first use."""

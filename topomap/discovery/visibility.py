@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from topomap.model.reader import Unit
 
-_INDEX = re.compile(r"\s*([+-]?\d{1,18})", re.ASCII)
-_NVIDIA_ID = re.compile(r"(GPU|MIG)-(?:GPU-)?([0-9a-fA-F-]+)(?:/(\d+/\d+))?")
+_INDEX = r"\s*([+-]?[0-9]{1,18})"
+_NVIDIA_ID = r"(GPU|MIG)-(?:GPU-)?([0-9a-fA-F-]+)(?:/(\d+/\d+))?"
 
 
 class Filtered(NamedTuple):
@@ -28,7 +28,7 @@ def filter_cuda(value: str, gpus: Sequence[Unit], instances: Sequence[Unit]) -> 
     def find(entry: str) -> Unit | None:
         if not by_index:
             return _by_nvidia_id(entry, gpus, instances)
-        match = _INDEX.match(entry)
+        match = re.match(_INDEX, entry)
         return _at(gpus, int(match[1])) if match else None
 
     return _filter(value, find, repeats="fail")
@@ -39,7 +39,7 @@ def names_uuids(value: str) -> bool:
 
 
 def _by_nvidia_id(entry: str, gpus: Sequence[Unit], instances: Sequence[Unit]) -> Unit | None:
-    if not (match := _NVIDIA_ID.match(entry)):
+    if not (match := re.match(_NVIDIA_ID, entry)):
         return None
     kind, prefix, instance = match[1], _digits(match[2])[:32], match[3]
     among = [*instances, *gpus] if kind == "MIG" and not instance else gpus

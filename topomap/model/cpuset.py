@@ -29,10 +29,10 @@ class CpuSet:
 
     def __init__(self, cpus: str | Iterable[int] = ()) -> None:
         """Take CPU numbers, or a list such as `0-3,8`, `0-10:2` or `0-63:2/8`."""
-        if isinstance(cpus, CpuSet):
-            self._bits = cpus._bits
-        elif isinstance(cpus, str):
+        if isinstance(cpus, str):
             self._bits = _parse_list(cpus)
+        elif isinstance(cpus, CpuSet):
+            self._bits = cpus._bits
         else:
             bits = 0
             for cpu in cpus:
@@ -170,7 +170,7 @@ def _parse_list(text: str) -> int:
     for item in text.split(","):
         item = item.strip()
         if item.isdecimal() and len(item) < 19:
-            bits |= 1 << _checked(int(item))
+            bits |= 1 << (int(item) if len(item) < 7 else _checked(int(item)))
         elif match := _RANGE.fullmatch(item):
             bits |= _range_bits(first := _checked(int(match[1])), match) << first
         elif item:

@@ -32,6 +32,14 @@ class Slot(NamedTuple):
     partition: int | None = None
 
 
+class Match(NamedTuple):
+    """Where an OpenCL device is, and which query said so; or the places that it may be."""
+
+    slot: Slot | None = None
+    resolved_by: str | None = None
+    candidates: tuple[PciAddress, ...] = ()
+
+
 class Unit(NamedTuple):
     """Something that a GPU driver offers as a device."""
 

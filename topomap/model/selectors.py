@@ -10,7 +10,7 @@ from topomap.model.errors import AmbiguousSelectorError, SelectorError, quoted
 from topomap.model.parts import Nearby, cpus_near, nodes_of
 from topomap.model.reader import Reader
 
-_NUMBERED = re.compile(r"([a-z][a-z0-9]*)\s*:\s*(\d{1,9})(?:\.(\d{1,9}))?", re.ASCII)
+_NUMBERED = r"([a-z][a-z0-9]*)\s*:\s*([0-9]{1,9})(?:\.([0-9]{1,9}))?"
 _REGIONS = ("cpu", "numa", "package", "l3", "core")
 
 
@@ -54,7 +54,7 @@ def _select(reader: Reader, text: str) -> Device:
         return _region(reader, key, reader.hardware.online)
     if key.startswith("pci") and ":" in key:
         return _by_root(reader, key)
-    match = _NUMBERED.fullmatch(key)
+    match = re.fullmatch(_NUMBERED, key)
     if not match:
         return _by_kernel_name(reader, text)
     prefix, number, part = match[1], int(match[2]), match[3]

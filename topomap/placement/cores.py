@@ -18,8 +18,14 @@ def ordered_cores(machine: Machine, usable: CpuSet) -> list[CpuSet]:
     """The usable threads of each core, ordered by node, L3 and core."""
     node_of = positions(node.cpus for node in machine.numa_nodes)
     l3_of = positions(machine.reader.hardware.l3)
-    cores = [threads for core in machine.cores if (threads := core & usable)]
-    return sorted(cores, key=lambda core: (node_of.get(core.first, -1), l3_of.get(core.first, -1)))
+
+    def place(core: CpuSet) -> tuple[int, int]:
+        first = core.first
+        return node_of.get(first, -1), l3_of.get(first, -1)
+
+    if machine.cpus <= usable:
+        return sorted(machine.cores, key=place)
+    return sorted((threads for core in machine.cores if (threads := core & usable)), key=place)
 
 
 def positions(groups: Iterable[CpuSet]) -> dict[int, int]:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from topomap.model.address import PciAddress, as_address
 from topomap.model.opencl import ClDevice, ClPlatform
 from topomap.model.parts import AMD, NVIDIA
-from topomap.model.reader import Slot
+from topomap.model.reader import Match, Slot
 
 _QUERY_VENDORS = {"amd": AMD, "nv": NVIDIA}
 
@@ -19,12 +19,6 @@ class Evidence(NamedTuple):
     withheld: Collection[Slot]
     uuids: Mapping[str, Slot]  # lower case, without "GPU-" or "MIG-"
     rocm_order: Sequence[Slot]  # what ROCm's OpenCL should list
-
-
-class Match(NamedTuple):
-    slot: Slot | None = None
-    resolved_by: str | None = None
-    candidates: tuple[PciAddress, ...] = ()
 
 
 class Pattern(NamedTuple):

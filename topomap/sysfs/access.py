@@ -35,7 +35,7 @@ class _Dev:
     def denies(self, node: str, *family: str) -> bool:
         """Whether a device file is out of reach. `family` starts the names of its relatives."""
         path = f"dev/{node}"
-        if self._files.exists(path):
+        if node in self._names or self._files.exists(path):
             return not self._files.tree.may_open(path)
         if any(name.startswith(family) for name in self._names):
             return True

@@ -54,7 +54,10 @@ def read_isolated(files: Files) -> CpuSet:
 def read_cores(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
     """The cores. A CPU whose core is not recorded counts as one."""
     cores = _groups(files, online, lambda n: files.cpus(f"{CPU}/cpu{n}/topology", *_CORE), "core")
-    return _in_order([*cores, *(CpuSet([n]) for n in online - CpuSet().union(*cores))])
+    alone = online - CpuSet().union(*cores)
+    if not alone:
+        return cores
+    return tuple(sorted([*cores, *(CpuSet([cpu]) for cpu in alone)], key=lambda core: core.first))
 
 
 def read_packages(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
@@ -124,24 +127,18 @@ def _groups(
 ) -> tuple[CpuSet, ...]:
     """Split the CPUs into groups, asking only one CPU of each."""
     groups = []
-    left, taken = online, CpuSet()
-    while left:
-        cpu = left.first
+    unasked = left = online
+    while unasked:
+        cpu = unasked.first
         group = read(cpu)
-        if group is not None:
-            group &= online
-            if cpu in group and group.isdisjoint(taken):
-                groups.append(group)
-                taken |= group
-                left -= group
-                continue
+        if group and cpu in group and (group <= left or (group := group & online) <= left):
+            groups.append(group)
+            left, unasked = left - group, unasked - group
+            continue
+        if group:
             files.garbled(f"{CPU}/cpu{cpu}", f"its {what} ({group}) does not fit the others")
-        left -= CpuSet([cpu])
-    return _in_order(groups)
-
-
-def _in_order(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
-    return tuple(sorted(groups, key=lambda cpus: cpus.first))
+        unasked -= CpuSet([cpu])
+    return tuple(sorted(groups, key=lambda group: group.first))
 
 
 def _cache_kind(text: str) -> str:

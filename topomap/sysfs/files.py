@@ -53,6 +53,12 @@ class Files:
     def exists(self, path: str) -> bool:
         return self.resolve(path) is not None and self.tree.exists(path)
 
+    def target(self, path: str) -> str | None:
+        try:
+            return self.tree.target(path)
+        except OSError:  # its folder cannot be reached, which reading anything in it reports
+            return None
+
     def resolve(self, path: str) -> str | None:
         try:
             return self.tree.resolve(path)

@@ -10,6 +10,11 @@ _OPENAT2 = 437  # on every architecture, since Linux 5.6
 _RESOLVE_IN_ROOT = 0x10
 _FEW_DESCRIPTORS = 256
 
+if sys.platform == "linux":
+    _syscall = ctypes.CDLL(None, use_errno=True).syscall
+    _FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
+    _HOW = bytes((ctypes.c_uint64 * 3)(_FLAGS, 0, _RESOLVE_IN_ROOT))  # struct open_how
+
 
 def opener(folder: str) -> Callable[[str], int] | None:
     """Opens paths as if `folder` were "/". None where the kernel cannot."""
@@ -27,13 +32,10 @@ class _Root:
 
     def __init__(self, folder: str) -> None:
         self.descriptor = os.open(folder, os.O_PATH)
-        self._call = ctypes.CDLL(None, use_errno=True).syscall
-        flags = os.O_RDONLY | os.O_NONBLOCK | os.O_CLOEXEC
-        self._how = bytes((ctypes.c_uint64 * 3)(flags, 0, _RESOLVE_IN_ROOT))
 
     def open(self, path: str) -> int:
-        name, how = path.encode("utf-8", "surrogateescape"), self._how
-        opened: int = self._call(_OPENAT2, self.descriptor, name, how, len(how))
+        name = path.encode("utf-8", "surrogateescape")
+        opened: int = _syscall(_OPENAT2, self.descriptor, name, _HOW, len(_HOW))
         if opened < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return opened

@@ -37,13 +37,13 @@ def _class(text: str) -> int:
 def read_position(
     files: Files, address: PciAddress, existing: Container[PciAddress]
 ) -> tuple[PciAddress | None, str]:
-    """A device's parent and root complex, from its real path."""
-    parts = (files.resolve(f"{PCI}/{address}") or "").split("/")[:-1]
+    """A device's parent and root complex, from the path that its link points to."""
+    parts = (files.target(f"{PCI}/{address}") or "").rstrip("/").split("/")[:-1]
     # VMD nests a second root under an endpoint; the outer one is the real root complex.
     roots = [
         part for part in parts if part.startswith("pci") and ":" in part and part.isprintable()
     ]
-    above = (as_address(part) for part in reversed(parts) if "." in part)
+    above = (as_address(part) for part in reversed(parts) if ":" in part)
     parent = next((a for a in above if a and a in existing and a != address), None)
     return parent, roots[0] if roots else f"pci{address.domain:04x}:{address.bus:02x}"
 
@@ -129,10 +129,9 @@ def _width(text: str) -> int | None:
 
 
 def read_driver(files: Files, address: PciAddress) -> str | None:
-    folder = files.resolve(f"{PCI}/{address}")
-    driver = files.resolve(f"{folder}/driver")
-    if driver and driver != f"{folder}/driver":
-        return driver.rpartition("/")[2]
+    folder = f"{PCI}/{address}"
+    if driver := files.target(f"{folder}/driver"):
+        return driver.rstrip("/").rpartition("/")[2]
     # Every device has `driver_override`, so a copy without it may have left out `driver` too.
     return "" if files.exists(f"{folder}/driver_override") else None
 

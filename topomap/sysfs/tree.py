@@ -40,8 +40,13 @@ class Tree(ABC):
         """Where `real` points, if it is a link."""
 
     def may_open(self, path: str) -> bool:
-        """Whether a device file could be opened. It is not: that would wake the device."""
-        return self.exists(path)
+        """Whether a device file that exists could be opened. It is not: that wakes the device."""
+        return True
+
+    def target(self, path: str) -> str | None:
+        """Where a link points, as written. Nothing is followed."""
+        folder, _, name = path.rpartition("/")
+        return self._target(f"{self.resolve(folder)}/{name}")
 
     def _readable(self, path: str) -> str:
         real = self.resolve(path)
