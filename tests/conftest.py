@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,11 @@ from topomap.placement.launchers import LAUNCHERS
 
 def pytest_addoption(parser):
     parser.addoption("--large", action="store_true", help="also test PyTorch, Ray and Slurm")
+
+
+def pytest_configure():
+    # A shell starts background jobs with SIGINT ignored, and our children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -96,6 +96,21 @@ def test_openmp_is_noticed(two_cores):
     assert (shrunk, cpus) == (1, str(topomap.plan(two_cores, 2)[1].cpus)) and "OpenMP" in warning
 
 
+SHRUNK_LAUNCHER = """
+import ctypes, json, os, subprocess, sys
+ctypes.CDLL("libgomp.so.1")
+env = os.environ | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
+run = [sys.executable, "-m", "topomap", "run", "--dry-run", "--json", *sys.argv[1:]]
+print(json.dumps(json.loads(subprocess.check_output(run, env=env))))
+"""
+
+
+def test_a_launcher_that_openmp_shrank_is_noticed(two_cores):
+    env = {"OMP_PROC_BIND": "true"}
+    assert "openmp-bound" in [w["code"] for w in python(SHRUNK_LAUNCHER, env=env)["warnings"]]
+    assert not python(SHRUNK_LAUNCHER, "--rebind", env=env)["workers"][0]["shared"]
+
+
 def report(_=None):
     return topomap.current_placement(), mask(), topomap.pin().cpus, os.environ.get("MARK")
 

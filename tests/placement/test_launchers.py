@@ -74,6 +74,7 @@ def test_a_launchers_mask_is_not_divided(share, mask, cpus, warning):
     assert worker["cpus"] == cpus and len(worker["warnings"]) == bool(warning)
     assert all(warning in text and "--bind-to none" in text for text in worker["warnings"])
     assert share(BOUND, "--allowed-cpus", mask, "--rebind")["cpus"] == "20-23"
+    assert share(BOUND, "--allowed-cpus", mask, "--slice")["cpus"] == cpus
 
 
 def test_an_uncertain_rank_is_not_pinned_but_keeps_its_index(share, tmp_path):
@@ -83,10 +84,11 @@ def test_an_uncertain_rank_is_not_pinned_but_keeps_its_index(share, tmp_path):
     assert worker["env"] == {"TOPOMAP_DEVICE_INDEX": "5"} and "uncertain" in worker["warnings"][0]
 
 
-def test_a_rank_that_sees_only_its_own_gpu(share):
-    worker = share(f"{SLURM} CUDA_VISIBLE_DEVICES=6")
+@pytest.mark.parametrize("launcher", [SLURM, ""], ids=["srun", "ray"])
+def test_a_rank_that_sees_only_its_own_gpu(share, launcher):
+    worker = share(f"{launcher} CUDA_VISIBLE_DEVICES=6")
     assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:6"], "16-31", True)
-    worker = share(f"{SLURM} CUDA_VISIBLE_DEVICES=6", "--slice")
+    worker = share(f"{launcher} CUDA_VISIBLE_DEVICES=6", "--slice")
     assert (worker["cpus"], worker["shared"]) == ("24-27", False)
 
 

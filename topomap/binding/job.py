@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from topomap.binding import affinity, state
 from topomap.binding.memory import check_policy, set_memory_policy
-from topomap.binding.surroundings import assess, before_openmp
+from topomap.binding.surroundings import assess, before_openmp, openmp_binds
 from topomap.discovery.load import load, stand_ins
 from topomap.discovery.source import current_cpus, starting_cpus
 from topomap.model.cpuset import CpuSet
@@ -94,17 +94,13 @@ def require_live(machine: Machine) -> None:
 
 def decide(machine: Machine, request: Request, *, set_threads: bool) -> Job:
     """This process's job. Trouble goes to the machine's notices; a wrong request raises."""
-    notices, hardware, env = (
-        machine.reader.notices,
-        machine.reader.hardware,
-        machine.reader.context.env,
-    )
+    notices, env = machine.reader.notices, machine.reader.context.env
     mask = allowed = machine.allowed_cpus
     shrunk = None
     if machine.is_live:
         mask = current_cpus()
         if shrunk := before_openmp(mask):
-            mask, allowed = shrunk, starting_cpus(shrunk, env, hardware) & machine.cpus
+            mask, allowed = shrunk, starting_cpus(shrunk, env, machine.reader.hardware)
 
     kept = state.current_placement() if machine.is_live else None
     if kept and kept.applied and kept.cpus == mask and request._replace(memory=None) == Request():
@@ -131,6 +127,12 @@ def decide(machine: Machine, request: Request, *, set_threads: bool) -> Job:
         if request.rebind:
             where = where._replace(allowed=request.cpus_to_plan(machine, allowed), bound=False)
         share = _share(machine, request, where)
+        if openmp_binds() and not where.bound and rank and len(where.allowed) < (rank.size or 1):
+            notices.add(
+                "openmp-bound",
+                f"all ranks inherited CPUs {where.allowed}, probably because OpenMP bound their "
+                "launcher; use --rebind, or set OMP_PROC_BIND only in the ranks",
+            )
     return prepare(machine, share, request, allowed, set_threads=set_threads)
 
 

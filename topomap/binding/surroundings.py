@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Iterator
 
 from topomap.model.cpuset import CpuSet
 from topomap.model.machine import Machine
@@ -65,28 +66,30 @@ def _launcher_process(variable: str, rank: int) -> tuple[int, dict[str, str] | N
     return pid, env
 
 
+def openmp_binds() -> bool:
+    variables = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+    return any(os.environ.get(name, "").strip().lower() not in ("", "false") for name in variables)
+
+
 def before_openmp(mask: CpuSet) -> CpuSet | None:
     """The mask that OpenMP found, if it has since shrunk this thread to one of its places."""
-    variables = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
-    if not any(os.environ.get(name, "").strip().lower() not in ("", "false") for name in variables):
+    if not openmp_binds():
         return None
-    found = CpuSet()
-    with (
-        contextlib.suppress(OSError, AttributeError),
-        open("/proc/self/maps", errors="replace") as maps,
-    ):
-        for path in set(re.findall(r"/.*/lib[gi]?omp5?[-.][^/\n]*$", maps.read(), re.MULTILINE)):
-            found |= _places(path)
-    return found if mask < found else None
+    places: list[CpuSet] = []
+    with contextlib.suppress(OSError, AttributeError):
+        with open("/proc/self/maps", errors="replace") as maps:
+            paths = re.findall(r"/.*/lib[gi]?omp5?[-.][^/\n]*$", maps.read(), re.MULTILINE)
+        for path in set(paths):
+            places += _places(path)
+    found = CpuSet().union(*places)
+    return found if mask in places and mask != found else None
 
 
-def _places(library: str) -> CpuSet:
+def _places(library: str) -> Iterator[CpuSet]:
     import ctypes
 
     openmp = ctypes.CDLL(library)
-    cpus = CpuSet()
     for place in range(openmp.omp_get_num_places()):
         members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
         openmp.omp_get_place_proc_ids(place, members)
-        cpus |= CpuSet(members)
-    return cpus
+        yield CpuSet(members)

@@ -42,6 +42,9 @@ def own_share(machine: Machine, near: Device | None, options: Options, where: Si
     else:
         team = tuple(chosen_devices(machine, options))
     placement = place(machine, [team], options, where.allowed)[0]
+    if len(team) == 1 and not (near or options.devices or options.slice):
+        # As under Ray: the GPUs that it cannot see may have workers on the same cores.
+        placement = placement._replace(shared=len(machine.reader.quick_catalog.fleet) > 1)
     if team or options._replace(nic=False, slice=False) != Options():
         return Share(placement, single=len(team) <= options.gpus_per_worker)
     return left_alone(machine, options, where, "no GPU is visible")
@@ -104,6 +107,8 @@ def _undivided(
     machine: Machine, team: Team, options: Options, where: Situation, me: Rank, *, shared: bool
 ) -> Placement:
     """The part of the mask that is near `team`, or else all of it."""
+    if where.bound:  # the launcher has done the slicing
+        options = options._replace(slice=False)
     placement = place(machine, [team], options, where.allowed)[0]
     if not options.slice or not team:
         # A count of cores is checked above but not applied: ranks would all take the same ones.
