@@ -41,7 +41,7 @@ def matches(expected, actual):
 
 
 @pytest.mark.parametrize("text", blocks("console"))
-def test_sessions(text, run):
+def test_transcripts(text, run):
     for step in re.split(r"^\$ ", text.replace("\\\n", ""), flags=re.MULTILINE)[1:]:
         command, _, expected = step.partition("\n")
         actual = run("bash", "-c", f"({command}) 2>&1", check=False).stdout

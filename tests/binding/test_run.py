@@ -28,7 +28,8 @@ def test_it_binds_and_then_becomes_the_command(two_cores):
 def test_signals_and_locale_are_as_a_shell_leaves_them(options):
     show = ("sh", "-c", "echo $LC_CTYPE; exec grep -E '^Sig(Ign|Blk)' /proc/self/status")
     env = {"LANG": "C", "LC_ALL": ""}
-    assert shell(TOPOMAP, "run", *options, *show, env=env).stdout == shell(*show, env=env).stdout
+    plain = shell("env", *show, env=env).stdout
+    assert shell("env", TOPOMAP, "run", *options, *show, env=env).stdout == plain
 
 
 @pytest.mark.parametrize(

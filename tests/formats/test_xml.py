@@ -8,6 +8,8 @@ from tests.helpers import AMD_SERVER, SERVER, VM, codes, load_once, public, publ
 from topomap.formats.hwloc_write import hwloc_xml
 from topomap.placement.exports import logical_cores
 
+MACHINE = '<topology><object type="Machine" cpuset="0x1">{}</object></topology>'
+GPU = '<object type="PCIDev" pci_busid="{}:00:00.0" pci_type="0302 [10de:2330]"/>'
 OURS = [pytest.param(path, id=path.name) for path in (SERVER, AMD_SERVER, VM)]
 
 
@@ -91,6 +93,8 @@ def test_files_as_they_are_saved(save, tmp_path, cli):
         ('<topology version="4.0"><object/></topology>', "format '4.0'"),
         ('<topology><object type="Machine"/></topology>', "cpuset"),
         ('<topology><object type="Machine" cpuset="0x0"/></topology>', "needs CPUs"),
+        (MACHINE.format('<object type="NUMANode" os_index="9999"/>'), "4096 NUMA nodes"),
+        (MACHINE.format("".join(map(GPU.format, range(3000)))), "limit of 2048"),
     ],
     ids=lambda value: value[:20],
 )

@@ -4,6 +4,7 @@ import pytest
 
 import topomap
 from tests.helpers import CPU, NODE, PCI, codes
+from topomap.sysfs.cpus import read_online
 from topomap.sysfs.tree import Folder
 from topomap.testing import build
 
@@ -64,6 +65,11 @@ def test_a_device_on_a_node_without_cpus_is_near_the_closest():
     built.set(f"{NODE}/node0/distance", "10 32 80").set(f"{NODE}/node1/distance", "32 10 40")
     built.set(f"{GPU}/numa_node", "2").set(f"{GPU}/local_cpus", "0").set(f"{GPU}/local_cpulist", "")
     assert str(built.load().gpus[1].cpus) == "4-7,12-15"
+
+
+def test_an_online_list_that_lxcfs_renumbered_is_not_believed():
+    files = small().set(f"{CPU}/online", "0-1").load().reader.hardware.files
+    assert str(read_online(files, running_on=topomap.CpuSet("4-5"))) == "0-15"
 
 
 def test_offline_and_isolated_cpus():

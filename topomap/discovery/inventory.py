@@ -8,7 +8,7 @@ from topomap.discovery.numbering import Numberer, Numbering
 from topomap.model.address import PciAddress
 from topomap.model.device import Catalog, Device, Identity, Labels, OpenCLName
 from topomap.model.errors import printable
-from topomap.model.gpus import classify, may_compute
+from topomap.model.gpus import check_gpu_count, classify, may_compute
 from topomap.model.opencl import ClDevice
 from topomap.model.parts import AMD, INTEL, NVIDIA, Nearby, PciDevice, nearby, nodes_of
 from topomap.model.reader import Match, Reader, Slot
@@ -20,6 +20,7 @@ class Inventory:
         self._reader = reader
         hardware = reader.hardware
         on_bus = {address for address, code in hardware.pci_classes.items() if may_compute(code)}
+        check_gpu_count(max(len(on_bus), len(hardware.nvidia.units), len(hardware.amd.units)))
         self._kinds = {a: classify(hardware.pci_device(a)) for a in on_bus}
         self._vendors = {a: hardware.pci_device(a).vendor_id for a in on_bus}
         for address, vendor in self._vendors.items():

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, printable, quoted
-from topomap.model.gpus import classify
+from topomap.model.gpus import check_gpu_count, classify, may_compute
 from topomap.model.parts import AMD, NVIDIA, KernelName, Link, NumaNode, PciDevice, PeerLink, nearby
 from topomap.model.reader import Answer, Driver, Slot, Unit
 
@@ -54,6 +54,7 @@ class IoTree:
         self._runtimes: dict[str, dict[int, tuple[PciAddress | None, dict[str, str]]]] = {}
         self._owners: dict[str, PciAddress] = {}  # by gp_index
         self._walk(machine, online, None, None)
+        check_gpu_count(sum(may_compute(device.class_id) for device in self.devices.values()))
 
     def _walk(
         self, element: Element, cpus: CpuSet, host: str | None, pci: PciAddress | None

@@ -10,7 +10,7 @@ from topomap.formats.hwloc_io import IoTree, infos, matrix
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import FormatError, Notices, quoted
-from topomap.model.parts import MACHINE_CPU_LIMIT, Cache, Link, NumaNode, PciDevice
+from topomap.model.parts import MACHINE_CPU_LIMIT, NODE_LIMIT, Cache, Link, NumaNode, PciDevice
 from topomap.model.reader import Cgroup, Slot
 from topomap.sysfs.cpus import slower
 
@@ -96,6 +96,8 @@ class HwlocHardware:
             size = _bytes(machine.get("local_memory"))
             return (NumaNode(0, self.online, size, "ordinary", {0: 10}),)
         ids = [int(element.attrib["os_index"]) for element in elements]
+        if len(ids) > NODE_LIMIT or not all(0 <= number < NODE_LIMIT for number in ids):
+            raise ValueError(f"the limit is {NODE_LIMIT} NUMA nodes, numbered from 0")
         distances = _distances(root, ids)
         sized = any("local_memory" in element.attrib for element in elements)
 

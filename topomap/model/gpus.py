@@ -1,6 +1,7 @@
 """Which PCI devices are GPUs."""
 
-from topomap.model.parts import AMD, INTEL, NVIDIA, PciDevice
+from topomap.model.errors import FormatError
+from topomap.model.parts import AMD, GPU_LIMIT, INTEL, NVIDIA, PciDevice
 
 _VGA, _COPROCESSOR = 0x0300, 0x0B40
 _DISPLAY, _ACCELERATOR = 0x03, 0x12
@@ -13,6 +14,11 @@ _CONSOLE_VENDORS = (
 )
 _ES1000 = (0x515E, 0x5969)
 _RAGE_FAMILIES = (0x47, 0x4C, 0x4D, 0x50, 0x52, 0x53, 0x54)  # a device id's high byte
+
+
+def check_gpu_count(count: int) -> None:
+    if count > GPU_LIMIT:
+        raise FormatError(f"{count} GPUs and partitions are past the limit of {GPU_LIMIT}")
 
 
 def may_compute(class_id: int) -> bool:

@@ -11,6 +11,8 @@ INFINIBAND = (0x0207, 0x0C06)  # PCI classes
 
 # Twice what Linux can be built for. Work on a machine grows with this number.
 MACHINE_CPU_LIMIT = 16384
+NODE_LIMIT = 4096  # Linux allows 1024
+GPU_LIMIT = 2048  # partitions and other accelerators included
 
 
 class Cache(NamedTuple):

@@ -4,17 +4,19 @@ import re
 from collections.abc import Callable, Collection, Iterable
 
 from topomap.model.cpuset import CpuSet
-from topomap.model.parts import NumaNode
+from topomap.model.errors import FormatError
+from topomap.model.parts import NODE_LIMIT, NumaNode
 from topomap.sysfs.files import Files, cpu_list, natural
 
 NODE = "sys/devices/system/node"
-_NODE_LIMIT = 4096  # Linux allows 1024
 
 
 def read_nodes(
     files: Files, online: CpuSet, gpu_nodes: Callable[[], Collection[int]]
 ) -> tuple[NumaNode, ...]:
-    ids = [n for n in files.numbered(NODE, "node") if n < _NODE_LIMIT]
+    ids = list(files.numbered(NODE, "node"))
+    if ids and ids[-1] >= NODE_LIMIT:
+        raise FormatError(f"node{ids[-1]} is past the limit of {NODE_LIMIT} NUMA nodes")
     if not ids:  # a kernel built without NUMA
         total = files.get("proc/meminfo", _total)
         return (NumaNode(0, online, total, "ordinary", {0: 10}),)
