@@ -16,8 +16,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure():
-    # A shell starts background jobs with SIGINT ignored, and our children would inherit that.
+    # A shell may start us with these ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTSTP, signal.SIG_DFL)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -124,6 +124,21 @@ def test_signals_are_forwarded(number):
     assert (parent.communicate(timeout=60)[0], parent.returncode) == ("got\ngot\n", 0)
 
 
+def test_a_logger_that_the_shell_started_is_not_taken_for_an_orphan():
+    script = 'exec > >(sleep 2; cat); exec "$0" run --workers 1 echo kept'
+    assert shell("bash", "-c", script, TOPOMAP).stdout == "kept\n"
+
+
+def test_job_control_stops_and_resumes_the_workers():
+    parent, pids = start_workers("echo $$; exec sleep 600", 2)
+    for number, status in ((signal.SIGTSTP, "stopped"), (signal.SIGCONT, "sleeping")):
+        parent.send_signal(number)
+        everyone = [psutil.Process(pid) for pid in (parent.pid, *pids)]
+        wait_until(lambda: {process.status() for process in everyone} == {status})  # noqa: B023
+    parent.terminate()
+    assert parent.wait(60) == 128 + signal.SIGTERM
+
+
 def test_workers_end_even_if_the_parent_is_killed():
     parent, pids = start_workers("sleep 600 & echo $!; echo $$; wait", 4)
     parent.kill()

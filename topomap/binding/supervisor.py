@@ -25,16 +25,16 @@ def supervise(workers: Sequence[Callable[[], int]]) -> int:
     before = signal.pthread_sigmask(signal.SIG_BLOCK, handled | {signal.SIGCHLD})
     # Descendants that leave their worker's group become our children when their parent ends.
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-    guard, to_guard = _start_guard()
+    inherited = _children()  # such as the tee of a shell that exec'd us: not ours to end
+    to_guard = _start_guard()
     groups: list[int] = []
     try:
         for worker in workers:
             groups.append(_fork(worker, to_guard, before))
         return _wait(groups, handled)
     finally:
-        os.kill(guard, signal.SIGKILL)
         _send(groups, signal.SIGKILL)
-        _end_descendants()
+        _end_descendants(inherited)
 
 
 def _fork(worker: Callable[[], int], to_guard: int, mask: Iterable[int]) -> int:
@@ -57,12 +57,12 @@ def _fork(worker: Callable[[], int], to_guard: int, mask: Iterable[int]) -> int:
         os._exit(status)
 
 
-def _start_guard() -> tuple[int, int]:
-    """A process that ends the workers' groups if we die without the chance to, as by SIGKILL."""
+def _start_guard() -> int:
+    """Start a process that ends the groups written to the pipe if we die, as by SIGKILL."""
     from_us, to_guard = os.pipe()
-    if pid := os.fork():
+    if os.fork():
         os.close(from_us)
-        return pid, to_guard
+        return to_guard
     try:
         os.setsid()
         os.close(to_guard)
@@ -75,27 +75,26 @@ def _start_guard() -> tuple[int, int]:
 def _wait(groups: list[int], handled: set[signal.Signals]) -> int:
     running, status, deadline = set(groups), 0, None
     while running:
-        left = 3600 if deadline is None else max(deadline - time.monotonic(), 0)
-        received = signal.sigtimedwait(handled | {signal.SIGCHLD}, left)
-        if received is None:
-            if deadline is not None:
-                return status or 128 + signal.SIGKILL
-        elif received.si_signo == signal.SIGTSTP:
+        if deadline is not None and time.monotonic() > deadline:
+            return status or 128 + signal.SIGKILL
+        # With a time limit, since another thread of ours may have taken the SIGCHLD.
+        received = signal.sigtimedwait(handled | {signal.SIGCHLD}, 1)
+        number = received.si_signo if received else signal.SIGCHLD
+        if number == signal.SIGTSTP:
             _send(groups, signal.SIGSTOP)
             os.kill(os.getpid(), signal.SIGSTOP)
-        elif received.si_signo != signal.SIGCHLD:
-            _send(groups, received.si_signo)
-            if received.si_signo in _ENDING:
-                _send(groups, signal.SIGCONT)
-                deadline = deadline or time.monotonic() + AFTER_SIGNAL
-        else:
-            for pid, code in _ended():
-                if pid in running and code and not status:
-                    status = code
-                running.discard(pid)
-            if status and deadline is None:
-                _send(groups, signal.SIGTERM)
-                deadline = time.monotonic() + AFTER_FAILURE
+        elif number != signal.SIGCHLD:
+            _send(groups, number)
+        if number in _ENDING:
+            _send(groups, signal.SIGCONT)
+            deadline = deadline or time.monotonic() + AFTER_SIGNAL
+        for pid, code in _ended():
+            if pid in running and not status:
+                status = code
+            running.discard(pid)
+        if status and deadline is None:
+            _send(groups, signal.SIGTERM)
+            deadline = time.monotonic() + AFTER_FAILURE
     return status
 
 
@@ -112,9 +111,10 @@ def _send(groups: Iterable[int], number: int) -> None:
             os.killpg(group, number)
 
 
-def _end_descendants() -> None:
+def _end_descendants(spared: set[int]) -> None:
+    """Kill the guard, and whatever the workers left running outside their groups."""
     deadline = time.monotonic() + AFTER_FAILURE  # a process stuck in a driver cannot be killed
-    while (children := _children()) and time.monotonic() < deadline:
+    while (children := _children() - spared) and time.monotonic() < deadline:
         for pid in children:
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -122,6 +122,6 @@ def _end_descendants() -> None:
         list(_ended())
 
 
-def _children() -> list[int]:
+def _children() -> set[int]:
     pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())
-    return [pid for pid in pids if parent_of(pid) == os.getpid()]
+    return {pid for pid in pids if parent_of(pid) == os.getpid()}
