@@ -10,8 +10,8 @@ from topomap.discovery.load import load_in_process
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError
 from topomap.model.machine import Machine
-from topomap.model.selectors import listing
-from topomap.probe.opencl import list_devices
+from topomap.model.selectors import listing, split
+from topomap.probe.opencl import named_devices
 
 Choice = str | Device | cl.Device
 
@@ -19,11 +19,7 @@ Choice = str | Device | cl.Device
 def choose(choices: Sequence[Choice]) -> list[cl.Device]:
     """The devices, all on one platform. No choice means TOPOMAP_DEVICE, or the only device."""
     machine = load_in_process()
-    handles = {
-        f"opencl{p}d{d}": device
-        for p, (_, devices) in enumerate(list_devices())
-        for d, device in enumerate(devices)
-    }
+    handles = named_devices()
     choices = choices or _assigned() or [_only_device(machine)]
     options = [
         [c] if isinstance(c, cl.Device) else [handles[name] for name in _names(machine, c)]
@@ -46,10 +42,6 @@ def _assigned() -> list[str]:
     # An address names a whole GPU. The placement that it came from knows the partition.
     is_ours = placement and named and named == [str(address) for address in placement.pci]
     return list(placement.devices) if placement and is_ours else named
-
-
-def split(selectors: str) -> list[str]:
-    return [selector for selector in selectors.split(",") if selector.strip()]
 
 
 def _names(machine: Machine, choice: str | Device) -> list[str]:

@@ -14,7 +14,8 @@ import pyopencl as cl
 
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.binding.pin import pinned
-from topomap.compute.choice import Choice, choose, split
+from topomap.binding.state import PLACEMENT
+from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
 from topomap.discovery.load import load, locate
@@ -23,7 +24,7 @@ from topomap.formats.files import read_file
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import BindError, FormatError, OpenCLError, SelectorError
-from topomap.model.selectors import listing
+from topomap.model.selectors import listing, split
 from topomap.placement.planner import memory_nodes
 from topomap.placement.values import Placement
 
@@ -200,7 +201,7 @@ class Workspace:
 def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
     targets = [locate(choice) if isinstance(choice, cl.Device) else choice for choice in choices]
     inherited = os.environ.get("TOPOMAP_DEVICE", "")
-    if not targets and "TOPOMAP_PLACEMENT" not in os.environ:
+    if not targets and PLACEMENT not in os.environ:
         targets = list(split(inherited))
     if len(targets) > 1:
         block = pinned(devices=targets, gpus_per_worker=len(targets))

@@ -86,15 +86,12 @@ def locate(cl_device: pyopencl.Device) -> Device:
     """The `Device` that a pyopencl device is. A sub-device gives the device that it is part of."""
     import pyopencl
 
-    from topomap.probe.opencl import list_devices
+    from topomap.probe.opencl import named_devices
 
     if not isinstance(cl_device, pyopencl.Device):
         raise SelectorError(f"locate takes a pyopencl.Device, not {type(cl_device).__name__}")
-    positions = {
-        device: f"opencl{p}d{d}"
-        for p, (_, devices) in reversed(list(enumerate(list_devices())))
-        for d, device in enumerate(devices)
-    }
+    # A driver that is registered twice lists a device twice. Its first name stands.
+    positions = {device: name for name, device in reversed(named_devices().items())}
     while cl_device not in positions:
         parent = cl_device.parent_device
         if parent is None:

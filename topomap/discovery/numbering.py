@@ -17,7 +17,7 @@ from topomap.model.parts import PciDevice
 from topomap.model.reader import Answer, Driver, Slot, Unit
 
 # The usual ways of asking for no device, which deserve no warning.
-_NO_DEVICE = ("-1", "NoDevFiles")
+NO_DEVICE = ("-1", "NoDevFiles")
 
 
 class Numbering(NamedTuple):
@@ -35,7 +35,8 @@ class Numberer:
         ask: Callable[[str, Mapping[str, str]], Answer | None],
         notices: Notices,
     ) -> None:
-        self._env, self._withheld, self._ask, self._notices = env, withheld, ask, notices
+        self._env, self._ask, self._notices = env, ask, notices
+        self._withheld = frozenset(withheld)
 
     def cuda(self, gpus: Sequence[PciDevice], driver: Driver, *, off_bus: bool) -> Numbering:
         """`off_bus` says that there are signs of NVIDIA GPUs that sysfs does not list."""
@@ -177,7 +178,7 @@ class Numberer:
         return Numbering(units, _slots(result), "", doubt)
 
     def _usable(self, units: Sequence[Unit]) -> list[Unit]:
-        return [u for u in units if not {u.slot, Slot(u.slot.address)} & set(self._withheld)]
+        return [u for u in units if not {u.slot, Slot(u.slot.address)} & self._withheld]
 
     def _limit(self, vendor: str, units: Sequence[Unit], *variables: str) -> str:
         if not units:
@@ -188,7 +189,7 @@ class Numberer:
         return f"{', with '.join(causes)} leaves" if causes else "this machine has"
 
     def _report(self, variable: str, result: Filtered, runtime: str = "the runtime") -> None:
-        if result.bad_entry is not None and result.bad_entry not in _NO_DEVICE:
+        if result.bad_entry is not None and result.bad_entry not in NO_DEVICE:
             self._notices.add(
                 "visibility",
                 f"{variable} has {quoted(result.bad_entry)}, which to {runtime} is no device or "

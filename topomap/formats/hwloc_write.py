@@ -8,7 +8,7 @@ from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.machine import Machine
-from topomap.model.parts import AMD, NVIDIA, PciDevice
+from topomap.model.parts import AMD, NVIDIA, PciDevice, nodes_of
 
 _HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!DOCTYPE topology SYSTEM "hwloc2.dtd">\n'
 _OSDEV_TYPES = {"storage": 0, "drm": 1, "net": 2, "rdma": 3, "accel": 5}
@@ -45,7 +45,7 @@ class _Writer:
 
     def _sets(self, cpus: CpuSet, nodes: CpuSet | None = None) -> dict[str, object]:
         if nodes is None:
-            nodes = CpuSet(node.id for node in self._machine.numa_nodes if node.cpus & cpus)
+            nodes = CpuSet(nodes_of(cpus, self._machine.numa_nodes))
         masks = cpus.to_hwloc(), nodes.to_hwloc()
         return dict(
             zip(

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from topomap.discovery.numbering import NO_DEVICE
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.links import hops
@@ -173,7 +174,7 @@ def _variables(machine: Machine) -> Iterator[Finding]:
     env, vendors = machine.reader.context.env, _vendors(machine)
     for name, makers in readers.items():
         value = env.get(name)
-        if value not in (None, "", "-1", "NoDevFiles") and not vendors & makers:
+        if value not in (None, "", *NO_DEVICE) and not vendors & makers:
             # Slurm sets every vendor's variable, so this matters only where there is no GPU.
             if not machine.gpus:
                 evidence = f"{name} is set, but this machine has no GPU"

@@ -75,10 +75,9 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
         notes.append("it has several GPUs open, and which it uses is not known; see --device")
     memory = memory_shares(pid)
     far = 0.0
-    if verdict == "local":
-        far = sum(
-            share for node, share in memory.items() if node not in memory_nodes(machine, near)
-        )
+    if verdict == "local" and memory:
+        near_nodes = memory_nodes(machine, near)
+        far = sum(share for node, share in memory.items() if node not in near_nodes)
     if far > 0.5:
         notes.append(f"{far:.0%} of its memory is on a far node; `topomap pin --migrate` moves it")
     problem = verdict in ("remote", "unpinned") or far > 0.5

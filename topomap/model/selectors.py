@@ -29,6 +29,11 @@ def select(reader: Reader, selector: str) -> Device:
         raise SelectorError(f"no device {quoted(selector)}: {cause}") from None
 
 
+def split(selectors: str) -> list[str]:
+    """The selectors in a comma-separated list."""
+    return [selector for selector in selectors.split(",") if selector.strip()]
+
+
 def listing(names: Sequence[str], most: int = 8) -> str:
     """Names as a phrase.
 

@@ -5,19 +5,16 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import PlanError
 from topomap.model.machine import Machine
 from topomap.model.parts import NumaNode, nearest, nodes_of
-from topomap.model.selectors import listing
+from topomap.model.selectors import listing, split
 from topomap.placement.cores import Wish, divide, ordered_cores, positions
-from topomap.placement.values import Options, Placement, Plan, check_count
-
-if TYPE_CHECKING:
-    from topomap.placement.values import PlanOptions
+from topomap.placement.values import Options, Placement, Plan, PlanOptions, check_count
 
 Team = tuple[Device, ...]  # one worker's devices
 
@@ -44,7 +41,7 @@ def chosen_devices(machine: Machine, options: Options) -> list[Device]:
     if devices is None:
         return list(machine.reader.quick_catalog.lineup)
     if isinstance(devices, str):
-        devices = [selector for selector in devices.split(",") if selector.strip()]
+        devices = split(devices)
     elif isinstance(devices, Device):
         devices = [devices]
     if not devices:

@@ -69,6 +69,15 @@ def list_devices() -> list[tuple[cl.Platform, list[cl.Device]]]:
     return [(platform, _devices_of(platform)) for platform in platforms]
 
 
+def named_devices() -> dict[str, cl.Device]:
+    """Every device by its name, such as opencl0d1."""
+    return {
+        f"opencl{p}d{d}": device
+        for p, (_, devices) in enumerate(list_devices())
+        for d, device in enumerate(devices)
+    }
+
+
 def _devices_of(platform: cl.Platform) -> list[cl.Device]:
     try:
         return list(platform.get_devices())
