@@ -1,5 +1,7 @@
 """What a binding leaves in the environment counts only while it still holds."""
 
+import contextlib
+import json
 import os
 
 import pytest
@@ -49,3 +51,16 @@ def test_a_placement_is_stale_under_another_mask(two_cores):
 def test_a_damaged_placement_is_none(text, monkeypatch):
     monkeypatch.setenv("TOPOMAP_PLACEMENT", text)
     assert topomap.current_placement() is None
+
+
+def test_the_mask_that_the_kernel_gave_is_recorded(two_cores, monkeypatch):
+    first, second = (worker.cpus for worker in topomap.plan(two_cores, 2))
+    set_affinity = os.sched_setaffinity
+    with pytest.warns(topomap.TopomapWarning, match="the kernel gave"), contextlib.ExitStack() as s:
+        with monkeypatch.context() as patch:  # as a cpuset that has just shrunk would
+            patch.setattr(os, "sched_setaffinity", lambda pid, _: set_affinity(pid, first))
+            placement = s.enter_context(topomap.pinned(f"cpu:{first | second}"))
+        state = json.loads(os.environ["TOPOMAP_PLACEMENT"])
+        recorded = state["holders"][0]["cpus"], os.environ["TOPOMAP_APPLIED_CPUS"]
+        assert placement.cpus == topomap.current_placement().cpus == first
+        assert recorded == (str(first), str(first))

@@ -117,3 +117,18 @@ def test_pin_names_follow_to_a_lightning_rank():
     assert "Lightning" in warning.message and "follow()" in warning.message
     assert not list(shell(**lightning).bind(near="gpu:5").warnings)
     assert not list(shell(**lightning, LOCAL_WORLD_SIZE="2").bind().warnings)
+
+
+@pytest.mark.parametrize(
+    ("request_", "follows"),
+    [
+        pytest.param({"before_start": True}, True, id="a plain run"),
+        pytest.param({"before_start": True, "smt": False}, False, id="run with an option"),
+        pytest.param({"before_start": True, "memory": "bind"}, True, id="run with only a policy"),
+        pytest.param({"smt": False}, True, id="pin with an option"),
+        pytest.param({"near": "gpu:1"}, False, id="pin with a target"),
+        pytest.param({"devices": "gpu:1"}, False, id="pin with devices"),
+    ],
+)
+def test_what_is_asked_for_explicitly_ends_following(request_, follows):
+    assert ("TOPOMAP_FOLLOW" in Followed(shell()).child().bind(**request_).env) == follows

@@ -151,3 +151,9 @@ def test_ranks_that_name_their_gpus_in_reverse_get_a_share_each(share):
         return share(variables, "--near", f"cuda:{1 - rank % 2}")["cpus"]
 
     assert [cpus(rank) for rank in range(4)] == ["16-23", "0-7", "24-31", "8-15"]
+
+
+@pytest.mark.parametrize("launcher", ["LOCAL_RANK", "FLUX_TASK_LOCAL_ID"])
+def test_a_rank_beyond_the_gpus_is_shared_where_the_number_of_ranks_is_unknown(share, launcher):
+    worker = share(f"{launcher}=13")
+    assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:5"], "16-31", True)

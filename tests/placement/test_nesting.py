@@ -237,3 +237,10 @@ def test_whole_situations(seed):
             ]
         parent = rng.choice(ranks)
         limit, gpus = parent.placement.cpus, set(parent.placement.devices)
+
+
+def test_frameworks_are_switched_off_around_a_whole_job_inside_a_share():
+    job = shell(CUDA_VISIBLE_DEVICES="2,3").bind(slice=True, **RUN)
+    inner = job.child().bind(smt=False, **RUN)
+    assert inner.placement.devices == ("gpu:2", "gpu:3")
+    assert inner.env["TLLM_NUMA_AWARE_WORKER_AFFINITY"] == inner.env["SGLANG_AUTO_NUMA_BIND"] == "0"
