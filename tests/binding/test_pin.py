@@ -69,7 +69,7 @@ def test_a_recording_cannot_be_bound_to():
 
 def test_a_mask_that_the_kernel_narrows_is_noticed(two_cores):
     machine = topomap.load(allowed_cpus=CpuSet([9999]) | two_cores.allowed_cpus)
-    machine.source.hardware.online |= CpuSet([9999])  # as if it went offline a moment ago
+    machine.hardware.online |= CpuSet([9999])  # as if it went offline a moment ago
     request = {"machine": machine, "rank": 0, "size": 1, "devices": "machine"}
     with pytest.warns(topomap.TopomapWarning) as caught, topomap.pinned(**request) as placement:
         assert placement.cpus == two_cores.allowed_cpus

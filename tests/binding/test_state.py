@@ -24,7 +24,9 @@ from topomap.testing import build
 def test_the_mask_that_was_found_counts_only_within_the_cgroup(applied, found, expected):
     built = build().set("proc/self/cgroup", "0::/").set("sys/fs/cgroup/cpuset.cpus", "0-7")
     env = {"TOPOMAP_APPLIED_CPUS": applied, "TOPOMAP_FOUND_CPUS": found}
-    assert starting_cpus(CpuSet("0-3"), env, lambda: built.load().cgroup_cpus) == CpuSet(expected)
+    assert starting_cpus(CpuSet("0-3"), env, lambda: built.load().source.cgroup_cpus) == CpuSet(
+        expected
+    )
 
 
 def test_a_placement_is_stale_under_another_rank(two_cores, monkeypatch):

@@ -20,7 +20,7 @@ RETURNED = (Cache, Link, Notice, NumaNode, OpenCLName, PciDevice)
 INTERNAL = ("as_json", "nearby", "is_bridge", "is_network", "slot")
 # A machine's members from this one on serve topomap's own modules.
 MACHINE = list(vars(topomap.Machine))
-MACHINE_INTERNAL = MACHINE[MACHINE.index("l3") :]
+MACHINE_INTERNAL = MACHINE[MACHINE.index("inventory") :]
 
 
 def signature(name, function):

@@ -42,7 +42,7 @@ def test_no_value_is_too_long_for_its_parser():
 
 def test_a_link_is_as_slow_as_its_slower_end():
     built = build(gpus=1)
-    gpu, port = built.load().upstream(built.load().gpus[0].pci)[:2]
+    gpu, port = built.load().bus.upstream(built.load().gpus[0].pci)[:2]
     built.set(f"{PCI}/{port.address}/max_link_speed", "8.0 GT/s PCIe")
     built.set(f"{PCI}/{port.address}/max_link_width", "8")
     pci = written(built.load())[1][str(gpu.address)]

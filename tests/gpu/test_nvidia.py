@@ -11,6 +11,7 @@ import pytest
 
 import topomap
 from tests.helpers import ROOT, TOPOMAP, python, shell
+from topomap.discovery.load import with_opencl
 from topomap.probe.live import ask_child
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
@@ -39,7 +40,7 @@ def test_each_query_alone_gives_what_nvidia_smi_does(query):
     for device in (device for platform in platforms for device in platform["devices"]):
         device["bus"] = {name: value for name, value in device["bus"].items() if name == query}
         device["uuid"] = device["uuid"] if query == "uuid" else None
-    gpu = topomap.load().with_opencl(platforms).device("opencl0d0")
+    gpu = with_opencl(topomap.load(), platforms).device("opencl0d0")
     assert (gpu.pci, gpu.uuid) == (topomap.PciAddress(smi("pci.bus_id")), smi("uuid"))
     assert (gpu.opencl[0].resolved_by, gpu.runtime_name) == (query, "cuda:0")
     row = re.search(r"^GPU0\t.*", shell("nvidia-smi", "topo", "-m").stdout, re.MULTILINE)[0]

@@ -159,7 +159,7 @@ def test_pin_takes_the_runtimes_numbers(vendor, kind, monkeypatch):
 def test_expressions_agree_with_hwloc_calc(name):
     path = public_file(f"hwloc-xml/{name}.xml")
     machine, rng = load_once(path), random.Random(name)
-    counts = {"package": machine.packages, "numa": machine.numa_nodes, "l3": machine.l3}
+    counts = {"package": machine.packages, "numa": machine.numa_nodes, "l3": machine.hardware.l3}
     counts = {kind: len(each) for kind, each in (counts | {"core": machine.cores}).items()}
 
     def word():

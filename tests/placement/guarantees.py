@@ -8,6 +8,7 @@ import networkx
 
 import topomap
 from topomap import CpuSet
+from topomap.model.device import nearest_cpus
 
 
 def check_guarantees(plan):
@@ -37,7 +38,7 @@ def check_guarantees(plan):
 def floors(plan, cores):
     """Half of the lesser of an even share and the share with every CPU allowed."""
     machine = plan.machine
-    hardware = copy.copy(machine.source.hardware)
+    hardware = copy.copy(machine.hardware)
     hardware.isolated = CpuSet()
     free = topomap.Machine(machine.source._replace(cpus=None, hardware=hardware))
     sizes = [sum(bool(c & w.cpus) for c in machine.cores) for w in topomap.plan(free, len(plan))]
@@ -55,7 +56,7 @@ def wanted(plan, worker, usable):
         lost = [each.pci for each in machine.gpus if each.locality == "unknown"]
         index, count = lost.index(gpu.pci), len(lost)
     else:
-        return (gpu.cpus, True) if gpu.cpus else (machine.nearest_cpus(gpu), False)
+        return (gpu.cpus, True) if gpu.cpus else (nearest_cpus(gpu, machine.numa_nodes), False)
     start, stop = index * len(nodes) // count, (index + 1) * len(nodes) // count
     return CpuSet().union(*nodes[start : max(stop, start + 1)]), False
 

@@ -25,7 +25,7 @@ def generate(rng):
         opencl=False,
     ).remove("topomap.json")
     plain = built.load()
-    regions = [plain.cpus, *plain.packages, *plain.l3]
+    regions = [plain.cpus, *plain.packages, *plain.hardware.l3]
     regions += [node.cpus for node in plain.numa_nodes] * 2
     for gpu in plain.gpus:
         # Firmware puts it near its node, a package or one L3, or does not say.

@@ -8,6 +8,7 @@ import pytest
 
 import topomap
 from tests.helpers import PCI, TOPOMAP, codes, python, shell
+from topomap.discovery.load import with_opencl
 from topomap.probe.live import ask_child
 from topomap.testing import build
 from topomap.views.matrix import build_matrix
@@ -31,7 +32,7 @@ def resolve(drivers):
     def run(built, answers, env=None, **variables):
         answer = ask_child("opencl", os.environ | (env or icd_env(drivers, answers)), 60)
         assert not answer.error
-        return built.load(env=variables).with_opencl(answer.data)
+        return with_opencl(built.load(env=variables), answer.data)
 
     return run
 
@@ -157,11 +158,12 @@ def test_no_opencl_loads_no_driver(drivers):
 LOCATE = """
 import contextlib, json, sys, pyopencl, topomap, topomap.testing
 from topomap.probe.live import ask_child
+from topomap.discovery.load import with_opencl
 import os
 built = topomap.testing.build(packages=4, gpus=4, vendor="amd", domain_per_gpu=True, opencl=False)
 with topomap.testing.stand_in(built) if sys.argv[1] == "built" else contextlib.nullcontext():
     child = ask_child("opencl", os.environ, 60).data
-    machine = topomap.load().with_opencl(child)
+    machine = with_opencl(topomap.load(), child)
     pairs = [
         (topomap.locate(device), machine.device(f"opencl{p}d{d}"))
         for p, platform in enumerate(pyopencl.get_platforms())

@@ -32,7 +32,7 @@ def test_gpus_and_partitions(name, gpus, devices):
 def test_hip_follows_kfd_and_not_pci_order():
     machine = grafted("topo-mi210-xgmi-pcie")
     assert [machine.device(f"hip:{n}").pci.bus for n in range(3)] == [0x63, 0x43, 0x03]
-    assert len(machine.peer_links) == 12  # two hives of four
+    assert len(machine.inventory.peer_links) == 12  # two hives of four
 
 
 def test_partitions_are_in_the_function_bits():

@@ -7,6 +7,7 @@ import pytest
 
 import topomap
 from tests.helpers import PCI, codes, numbered, public_file
+from topomap.discovery.load import with_opencl
 from topomap.health.doctor import report
 from topomap.testing import build
 from topomap.vendors.amd.kfd import NODES
@@ -171,7 +172,7 @@ def test_an_empty_ordinal_leaves_opencl_nothing_to_pair_with_kfd():
     built = build(packages=2, cores_per_node=2, gpus=2, vendor="amd", domain_per_gpu=True)
     platforms = built.load().drivers.opencl.data
     for env, expected in (({}, "gpu:1"), ({"GPU_DEVICE_ORDINAL": ""}, "opencl0d1")):
-        assert built.load(env=env).with_opencl(platforms).device("opencl0d1").name == expected
+        assert with_opencl(built.load(env=env), platforms).device("opencl0d1").name == expected
 
 
 @pytest.mark.parametrize(
@@ -218,7 +219,7 @@ def test_a_virtual_display_is_a_gpu_only_if_a_compute_driver_claims_it(ids, is_g
     assert len(built.load().gpus) == is_gpu
     device = {"name": "x", "kind": "gpu", "bus": {"khr": [0, 5, 0, 0]}, "uuid": None}
     platform = {"name": "", "vendor": "", "version": "", "devices": [device | {"properties": {}}]}
-    assert built.load().with_opencl([platform]).device("opencl0d0").name == "gpu:0"
+    assert with_opencl(built.load(), [platform]).device("opencl0d0").name == "gpu:0"
 
 
 def test_accelerators_that_are_not_planned_for_are_mentioned(cli):

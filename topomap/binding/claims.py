@@ -62,7 +62,7 @@ def _take(
     busy: dict[PciAddress, GpuHolder],
     locks: contextlib.ExitStack,
 ) -> Picked:
-    _ = machine.peer_links  # this may ask a driver, which others need not wait for
+    _ = machine.inventory.peer_links  # this may ask a driver, which others need not wait for
     # Jobs choose in turn, so that none is refused for GPUs that another holds only in passing.
     with contextlib.ExitStack() as turn:
         deadline = time.monotonic() + _TURN

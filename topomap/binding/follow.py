@@ -112,7 +112,7 @@ def on_select(kind: str, device: Any, selected: list[str]) -> list[str]:
     (selector,) = map(str, selectors_for(machine, target))
     try:
         gpu = machine.device(selector)
-        if doubt := (vendor := machine.vendor_of(gpu)) and vendor.numbering.doubt:
+        if doubt := (vendor := machine.inventory.vendor_of(gpu)) and vendor.numbering.doubt:
             raise SelectorError(doubt)
     except SelectorError as error:
         told = "numbering-uncertain" in job.warned

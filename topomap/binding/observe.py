@@ -33,7 +33,9 @@ def observe(machine: Machine, *, siblings: bool = False) -> Observation:
     if not machine.is_live:
         # Its mask is taken to be the one that topomap last applied, if its variables name one.
         holders, found = state.read_state(machine.env).holders, machine.allowed_cpus
-        mask = holders[0].cpus if holders and holders[0].cpus <= machine.cgroup_cpus else found
+        mask = (
+            holders[0].cpus if holders and holders[0].cpus <= machine.source.cgroup_cpus else found
+        )
         return Observation(machine.env, mask, found, os.getpid())
     # The process may have been bound since the machine was loaded.
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
@@ -41,7 +43,7 @@ def observe(machine: Machine, *, siblings: bool = False) -> Observation:
     env |= {name: os.environ[name] for name in ours if name in os.environ}
     mask, found = current_cpus(), machine.allowed_cpus
     if before := _before_openmp(mask) if openmp_binds(env) else None:
-        mask, found = before, starting_cpus(before, env, lambda: machine.cgroup_cpus)
+        mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
     seen = Observation(env, mask, found, os.getpid(), has_own_proc(), bool(before))
     return _with_launcher(seen, siblings)
 

@@ -63,7 +63,7 @@ def picked_job(
         )
     usable_cores(machine, machine.allowed_cpus, request.options)  # a wrong option need not wait
     if request.rebind:
-        machine = Machine(machine.source._replace(cpus=machine.cgroup_cpus))
+        machine = Machine(machine.source._replace(cpus=machine.source.cgroup_cpus))
     with contextlib.ExitStack() as stack:
         if wait is None or not machine.is_live:
             picked = pick(machine, request.options, computing(machine, notices) | claims(machine))
@@ -123,7 +123,9 @@ def claim(
         notices.extend(warnings)
         if binding.holder:  # a pin() within the block divides it, and does not replace it
             binding = binding._replace(holder=binding.holder._replace(pinned_by=None))
-        nodes = {f"/dev/{unit.node}" for vendor in machine.vendors for unit in vendor.units}
+        nodes = {
+            f"/dev/{unit.node}" for vendor in machine.inventory.vendors for unit in vendor.units
+        }
         if machine.is_live and has_own_proc() and (opened := sorted(nodes & open_files("self"))):
             message = (
                 f"this process has opened {listing(opened, 2)}, so its GPU runtime has started"

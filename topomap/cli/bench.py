@@ -16,6 +16,7 @@ from rich.progress import Progress
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
 from topomap.compute.bench import run_bench
+from topomap.discovery.warnings import warnings_so_far
 from topomap.views.bench import bench_document, bench_text
 
 
@@ -46,4 +47,4 @@ def main(args: argparse.Namespace) -> int:
 
         results = run_bench(machine, args.selectors, size, args.rounds, advance)
     result = bench_document(results, size) if args.json else bench_text(results)
-    return finish(result, machine.warnings_so_far)
+    return finish(result, warnings_so_far(machine))

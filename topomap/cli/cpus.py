@@ -16,6 +16,7 @@ import argparse
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
 from topomap.discovery.expressions import evaluate
 from topomap.discovery.selectors import selector_warnings
+from topomap.discovery.warnings import warnings_so_far
 from topomap.model.cpuset import CpuSet
 
 _FORMATS = {
@@ -40,4 +41,4 @@ def main(args: argparse.Namespace) -> int:
         cpus = machine.cpus_near(*args.selectors, smt=False)
     text = _FORMATS[args.format](cpus)
     result = {"cpus": str(cpus), "formatted": text} if args.json else text
-    return finish(result, machine.warnings_so_far, selector_warnings(machine, devices))
+    return finish(result, warnings_so_far(machine), selector_warnings(machine, devices))

@@ -8,6 +8,7 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.discovery.warnings import warnings_so_far
 from topomap.model.errors import SelectorError
 from topomap.views.info import info_document, info_text, list_platforms
 
@@ -25,4 +26,4 @@ def main(args: argparse.Namespace) -> int:
     if only and not listing:
         raise SelectorError(f"no OpenCL driver offers {only.name}; `topomap doctor` may say why")
     result = info_document(listing) if args.json else info_text(listing, args.verbose)
-    return finish(result, machine.warnings_so_far)
+    return finish(result, warnings_so_far(machine))

@@ -10,6 +10,7 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
 from topomap.discovery.interconnect import link_warnings
+from topomap.discovery.warnings import warnings_so_far
 from topomap.views.documents import locality_document
 from topomap.views.matrix import build_matrix, matrix_text
 
@@ -30,6 +31,6 @@ def main(args: argparse.Namespace) -> int:
     }
     return finish(
         document if args.json else matrix_text(matrix),
-        machine.warnings_so_far,
+        warnings_so_far(machine),
         link_warnings(machine),
     )

@@ -9,6 +9,7 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
 from topomap.discovery.selectors import targets
+from topomap.discovery.warnings import warnings_for
 from topomap.health.move import Move, move
 from topomap.health.processes import Process
 from topomap.model.errors import ADVICE
@@ -32,7 +33,7 @@ def add_arguments(parser: Parser) -> None:
 def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
     near = targets(machine, ",".join(args.near)) if any(args.near or ()) else []
-    notices = machine.warnings_for(near or None)
+    notices = warnings_for(machine, near or None)
     if disabled := is_disabled(machine.env):
         notices.add("disabled", "TOPOMAP_DISABLE is set, so nothing is moved")
     dry_run = args.dry_run or disabled

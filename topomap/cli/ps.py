@@ -10,6 +10,7 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine, seconds
+from topomap.discovery.warnings import warnings_for
 from topomap.health.processes import survey
 from topomap.health.sample import explain, sample
 from topomap.views.processes import process_document, processes_table
@@ -30,7 +31,7 @@ def add_arguments(parser: Parser) -> None:
 def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
     device = machine.device(args.device) if args.device else None
-    notices = machine.warnings_for([device] if device else None)
+    notices = warnings_for(machine, [device] if device else None)
     tree = bool(args.tree or args.sample)  # it is often the loaders that starve
     processes, unjudged = survey(machine, args.pids, device, notices, tree=tree)
     loads = sample([p.pid for p in processes], args.sample) if args.sample and processes else {}

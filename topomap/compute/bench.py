@@ -53,7 +53,9 @@ def run_bench(
     progress(len(runs), len(runs))
     everywhere = all(node.id in nodes for node in machine.numa_nodes if node.cpus)
     return [
-        Result(d, samples[d], path_limit(machine.hops(d.pci)), *judge(d, samples[d], everywhere))
+        Result(
+            d, samples[d], path_limit(machine.bus.hops(d.pci)), *judge(d, samples[d], everywhere)
+        )
         for d in devices
     ]
 

@@ -74,7 +74,7 @@ def _groups(machine: Machine, domain: str) -> list[CpuSet]:
         return [cpus for group in groups if (cpus := group & machine.allowed_cpus)]
 
     nodes = allowed([node.cpus for node in machine.numa_nodes]) or [machine.allowed_cpus]
-    l3 = allowed(machine.l3) or nodes
+    l3 = allowed(machine.hardware.l3) or nodes
     if domain == "next":
         return next((level for level in (nodes, l3) if len(level) > 1), allowed(machine.cores))
     return nodes if domain == "numa" else l3

@@ -21,7 +21,7 @@ from topomap.discovery.load import load, locate
 from topomap.discovery.selectors import split
 from topomap.discovery.source import current_cpus
 from topomap.formats.files import read_file
-from topomap.model.device import Device
+from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import BindError, FormatError, OpenCLError, SelectorError, listing
 from topomap.placement.memory import memory_nodes
 from topomap.placement.state import PLACEMENT
@@ -221,7 +221,7 @@ def _allocating_near(place: Device) -> Iterator[None]:
     if machine.cpus <= place.cpus or not machine.is_live:
         yield
         return
-    cpus = machine.nearest_cpus(place)
+    cpus = nearest_cpus(place, machine.numa_nodes)
     # A node keeps its memory when its CPUs are offline.
     own = [] if place.cpus else [n for n in place.numa_nodes if n in machine.allowed_nodes]
     before, restore_policy = current_cpus(), policy_restorer()

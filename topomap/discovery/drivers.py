@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from topomap.discovery.source import Source
-from topomap.model.drivers import Answer
+from topomap.model.drivers import Answer, HostSetup
 from topomap.vendors import visibility
 
 if TYPE_CHECKING:
@@ -40,6 +40,12 @@ class Drivers:
         from topomap.probe.answers import decode_platforms
 
         return decode_platforms(self.opencl.data) if self.opencl and not self.opencl.error else ()
+
+    @cached_property
+    def host_setup(self) -> HostSetup:
+        from topomap.probe.setup import read_host_setup
+
+        return read_host_setup(self._source.env) if self._source.live else self._source.setup
 
     @property
     def why_no_opencl(self) -> str | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from topomap.discovery.selectors import targets
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
+from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import ParseError, SelectorError, quoted
 
 if TYPE_CHECKING:
@@ -25,11 +25,11 @@ def evaluate(machine: Machine, words: Iterable[str]) -> tuple[CpuSet, list[Devic
         sign = word.strip()[:1].lower() if isinstance(word, str) else ""
         # An interface's name may start with an x.
         if sign == "x" and any(
-            word.strip().lower() == n.name.lower() for n in machine.kernel_names
+            word.strip().lower() == n.name.lower() for n in machine.hardware.kernel_names
         ):
             sign = ""
         found = targets(machine, word.strip()[1:] if sign in _OPERATORS else word)
-        near = CpuSet().union(*map(machine.nearest_cpus, found))
+        near = CpuSet().union(*(nearest_cpus(d, machine.numa_nodes) for d in found))
         cpus = _OPERATORS.get(sign, operator.or_)(cpus, near)
         named += found
     return cpus, named

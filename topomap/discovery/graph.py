@@ -40,7 +40,7 @@ def _add_processors(graph: networkx.Graph[str], machine: Machine) -> dict[int, s
 
     packages = add("package", enumerate(machine.packages))
     nodes = add("numa", ((node.id, node.cpus) for node in machine.numa_nodes), packages)
-    l3 = add("l3", enumerate(machine.l3), nodes)
+    l3 = add("l3", enumerate(machine.hardware.l3), nodes)
     cores = add("core", enumerate(machine.cores), packages | nodes, l3)
     add("cpu", ((cpu, CpuSet([cpu])) for cpu in machine.cpus), cores)
     for node in machine.numa_nodes:
@@ -60,7 +60,7 @@ def _add_pci(graph: networkx.Graph[str], machine: Machine) -> None:
         graph.add_edges_from(((pci.root, f"numa:{n}") for n in pci.numa_nodes), kind="local")
         if not pci.numa_nodes:
             graph.add_edge("machine", pci.root, kind="contains")
-    for entry in machine.kernel_names:
+    for entry in machine.hardware.kernel_names:
         if entry.name not in graph and str(entry.address) in graph:
             graph.add_node(entry.name, kind=entry.kind)
             graph.add_edge(entry.name, str(entry.address), kind="is")

@@ -35,8 +35,8 @@ def path_code(path: Path) -> str:
 class Paths:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self.route, self._hops = cache(machine.route), cache(machine.hops)
-        self._peers = cache(lambda: {link.ends: link for link in machine.peer_links})
+        self.route, self._hops = cache(machine.bus.route), cache(machine.bus.hops)
+        self._peers = cache(lambda: {link.ends: link for link in machine.inventory.peer_links})
         self._recorded = cache(self._best_recorded)
 
     def pcie_kind(self, one: PciAddress, other: PciAddress) -> str:
@@ -71,7 +71,7 @@ def _model(device: PciDevice) -> object:
 def adapters(machine: Machine) -> dict[PciAddress, str]:
     """One name for each network device on the PCI bus: its RDMA device, else a live interface."""
     names: dict[PciAddress, str] = {}
-    for nic in sorted(machine.nics, key=lambda nic: (nic.port is None, nic.up is False)):
+    for nic in sorted(machine.bus.nics, key=lambda nic: (nic.port is None, nic.up is False)):
         if not nic.members:
             names.setdefault(nic.addresses[0], nic.name)
     return dict(sorted(names.items()))
@@ -95,5 +95,5 @@ def build_interconnect(machine: Machine) -> networkx.Graph[str]:
 
 
 def link_warnings(machine: Machine) -> list[Notice]:
-    causes = (vendor.why_no_links for vendor in machine.vendors)
+    causes = (vendor.why_no_links for vendor in machine.inventory.vendors)
     return [Notice("nvlink-unknown", cause) for cause in causes if cause]

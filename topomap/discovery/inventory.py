@@ -5,12 +5,13 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from topomap.discovery.drivers import Drivers
+from topomap.discovery.models import model_name
 from topomap.discovery.source import Source
 from topomap.model.address import PciAddress
 from topomap.model.device import Device, Labels, OpenCLName
 from topomap.model.drivers import Match, Slot
 from topomap.model.errors import Notice, Notices, listing, printable
-from topomap.model.parts import Nearby, PciDevice, nearby, nodes_of
+from topomap.model.parts import Nearby, PciDevice, PeerLink, nearby, nodes_of
 from topomap.vendors import VENDORS
 from topomap.vendors.base import Evidence, Vendor
 from topomap.vendors.classes import check_gpu_count, classify, may_compute
@@ -68,6 +69,14 @@ class Inventory:
 
         check_variables(self._matches, self._drivers, self._source.env, self.opencl_warnings)
         return self._catalog(self._matches)
+
+    def vendor_of(self, device: Device) -> Vendor | None:
+        return self.owners.get(device.pci) if device.pci else None
+
+    @cached_property
+    def peer_links(self) -> tuple[PeerLink, ...]:
+        notices = self._source.files.notices
+        return tuple(link for vendor in self.vendors for link in vendor.peer_links(notices))
 
     @property
     def numbering_warnings(self) -> Iterator[Notice]:
@@ -189,8 +198,6 @@ class Inventory:
                 yield slot, device
 
     def _labels(self, slot: Slot) -> Labels:
-        from topomap.discovery.models import model_name
-
         hardware, matches = self._source.hardware, self._matches.items()
         opencl = [OpenCLName(name, m.resolved_by) for name, m in matches if m.slot == slot]
         names = [n.name for n in hardware.kernel_names if n.address == slot.address]

@@ -6,11 +6,14 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING
 
+from topomap.discovery.expressions import cpu_set
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import Source, open_live, open_path
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
+from topomap.model.drivers import Answer
 from topomap.model.errors import ParseError, SelectorError, quoted
+from topomap.vendors import visibility
 
 if TYPE_CHECKING:
     import pyopencl
@@ -54,8 +57,6 @@ def from_source(
     machine = Machine(source._replace(driver_timeout=_seconds(driver_timeout)))
     if allowed_cpus is None:
         return machine
-    from topomap.discovery.expressions import cpu_set
-
     if not (cpus := cpu_set(machine, allowed_cpus)) & machine.cpus:
         raise ParseError(f"the allowed CPUs '{cpus}' include none that is online ({machine.cpus})")
     return Machine(machine.source._replace(cpus=cpus))
@@ -105,4 +106,10 @@ def load_in_process() -> Machine:
     """This machine, with the OpenCL devices that pyopencl lists in this very process."""
     from topomap.probe.opencl import describe_platforms
 
-    return load().with_opencl(describe_platforms())
+    return with_opencl(load(), describe_platforms())
+
+
+def with_opencl(machine: Machine, platforms: object) -> Machine:
+    """The same machine, with an OpenCL answer that the caller already has."""
+    answers = (Answer("opencl", visibility(machine.env), platforms), *machine.drivers.answers)
+    return Machine(machine.source._replace(answers=answers, opencl=True))

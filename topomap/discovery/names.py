@@ -53,7 +53,9 @@ def _by_runtime_name(machine: Machine, runtime: str, name: str) -> Device:
     for device in machine.catalog.devices:
         if device.runtime_name == name:
             return device
-    numbering = next(vendor for vendor in machine.vendors if vendor.runtime == runtime).numbering
+    numbering = next(
+        vendor for vendor in machine.inventory.vendors if vendor.runtime == runtime
+    ).numbering
     names = [f"{runtime}:{n}" for n in range(len(numbering.visible))]
     raise NoMatch(numbering.doubt or f"{numbering.limit} {listing(names)}")
 
@@ -93,7 +95,7 @@ def by_address(machine: Machine, address: PciAddress, *, has_domain: bool) -> De
 
         return sorted({other for other in addresses if other and fits(other)})
 
-    found = fitting(machine.pci_classes) or fitting(d.pci for d in _devices(machine))
+    found = fitting(machine.hardware.pci_classes) or fitting(d.pci for d in _devices(machine))
     if not found:
         raise NoMatch("nothing is at that PCI address")
     if len(found) > 1:
@@ -102,21 +104,21 @@ def by_address(machine: Machine, address: PciAddress, *, has_domain: bool) -> De
 
 
 def _at(machine: Machine, address: PciAddress) -> Device:
-    on_bus = address in machine.pci_classes
+    on_bus = address in machine.hardware.pci_classes
     for device in machine.catalog.devices if on_bus else _devices(machine):
         if device.pci == address:
             return device
-    pci = machine.pci_device(address)
-    names = tuple(n.name for n in machine.kernel_names if n.address == address)
+    pci = machine.bus.device(address)
+    names = tuple(n.name for n in machine.hardware.kernel_names if n.address == address)
     return Device(str(address), "pci", address, pci.nearby, Labels(kernel_names=names))
 
 
 def by_kernel_name(machine: Machine, text: str) -> Device:
-    names = machine.kernel_names
+    names = machine.hardware.kernel_names
     found = [n for n in names if n.name == text] or [
         n for n in names if n.name.lower() == text.lower()
     ]
-    if not found and (bond := next((n for n in machine.nics if n.name == text), None)):
+    if not found and (bond := next((n for n in machine.bus.nics if n.name == text), None)):
         return _at(machine, bond.addresses[0])
     if not found:
         raise NoMatch(
@@ -127,7 +129,7 @@ def by_kernel_name(machine: Machine, text: str) -> Device:
 
 
 def by_root(machine: Machine, key: str) -> Device:
-    below = [d for d in map(machine.pci_device, machine.pci_classes) if d.root == key]
+    below = [d for d in map(machine.bus.device, machine.hardware.pci_classes) if d.root == key]
     if not below:
         raise NoMatch("no root complex has that name")
     known = [device.cpus for device in below if device.locality != "unknown" and device.cpus]
@@ -153,7 +155,13 @@ def _region_cpus(machine: Machine, kind: str, number: int) -> CpuSet:
 
 
 def counted_groups(machine: Machine, kind: str) -> tuple[CpuSet, ...]:
-    return machine.cores if kind == "core" else machine.l3 if kind == "l3" else machine.packages
+    return (
+        machine.cores
+        if kind == "core"
+        else machine.hardware.l3
+        if kind == "l3"
+        else machine.packages
+    )
 
 
 def region(machine: Machine, name: str, cpus: CpuSet) -> Device:

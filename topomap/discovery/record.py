@@ -30,7 +30,7 @@ def recording(machine: Machine) -> bytes:
             "hwloc's or NCCL's XML cannot be recorded: it has no sysfs. Use it with --from as it is"
         )
     _ = machine.devices  # asks OpenCL, and a runtime where that is needed
-    for vendor in machine.vendors:
+    for vendor in machine.inventory.vendors:
         if vendor.units:
             vendor.ask_for_recording()
 
@@ -56,11 +56,11 @@ def recording(machine: Machine) -> bytes:
         machine.allowed_cpus,
         frozenset(machine.allowed_nodes),
         variables(machine.env),
-        frozenset().union(*(vendor.withheld for vendor in machine.vendors)),
+        frozenset().union(*(vendor.withheld for vendor in machine.inventory.vendors)),
         tree.unreadable,
         {pci.address: pci.cpus for pci in machine.pci if pci.locality == "override"},
         tuple(answer._replace(env=variables(answer.env)) for answer in answers),
-        machine.host_setup,
+        machine.drivers.host_setup,
         machine.hints.switches,
         {name: pseudonyms.text(env[name]) for name in NIC_VARIABLES if name in env},
     )

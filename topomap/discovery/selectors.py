@@ -18,6 +18,7 @@ from topomap.discovery.names import (
     region,
     runtimes,
 )
+from topomap.discovery.ranges import expand
 from topomap.model.address import as_address
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
@@ -125,8 +126,6 @@ def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
     if ":" in key and prefix in ("gpu", "accel", *runtimes(), *REGIONS):
         if match := re.fullmatch(_NUMBERED, key):
             return [numbered(machine, prefix, int(match[2]), match[3])]
-        from topomap.discovery.ranges import expand
-
         return expand(machine, key)
     if re.fullmatch(r"[a-z][a-z0-9]*\s*:[0-9\s.,-]+", key):
         kinds = ", ".join(("gpu", *runtimes(), "accel", *REGIONS))

@@ -48,6 +48,11 @@ class Source(NamedTuple):
     opencl: bool = True
     driver_timeout: float = 10.0
 
+    @property
+    def cgroup_cpus(self) -> CpuSet:
+        """The online CPUs of the cgroup, whatever the mask."""
+        return self.hardware.online & (self.hardware.cgroup.cpus or self.hardware.online)
+
 
 def current_cpus() -> CpuSet:
     """The calling thread's affinity."""

@@ -19,7 +19,7 @@ def _lines(engine: str, plan: Plan, memory: str | None, notices: Notices) -> str
     for worker, env in zip(plan, plan.env, strict=True):
         gpus: dict[Vendor, list[Device]] = {}
         for device in map(machine.device, worker.devices):
-            if vendor := machine.vendor_of(device):
+            if vendor := machine.inventory.vendor_of(device):
                 gpus.setdefault(vendor, []).append(device)
             elif device.kind in ("gpu", "accelerator"):
                 notices.add("left-out", f"the device files of {device.name} are not known")

@@ -190,9 +190,11 @@ class _Writer:
                 first, last = below[0], below[-1]
                 bridge.set("bridge_pci", f"{first.domain:04x}:[{first.bus:02x}-{last.bus:02x}]")
         states: dict[str, dict[str, str]] = {}
-        for nic in (nic for nic in machine.nics if nic.port and nic.up is not None):
+        for nic in (nic for nic in machine.bus.nics if nic.port and nic.up is not None):
             states.setdefault(nic.name, {})[f"Port{nic.port}State"] = "4" if nic.up else "1"
-        for entry in (entry for entry in machine.kernel_names if entry.address in elements):
+        for entry in (
+            entry for entry in machine.hardware.kernel_names if entry.address in elements
+        ):
             notes = states.get(entry.name, {})
             self._name(elements[entry.address], entry.name, _OSDEV_TYPES[entry.kind], None, **notes)
         for gpu in machine.devices:
@@ -221,7 +223,7 @@ class _Writer:
         return element
 
     def _add_runtime_names(self, parent: Element, address: PciAddress, gpu: Device) -> None:
-        vendor = self._machine.vendor_of(gpu)
+        vendor = self._machine.inventory.vendor_of(gpu)
         for subtype, code, name in vendor.hwloc_names(gpu) if vendor else ():
             text = f"{name.prefix}{name.number}" + ("" if name.part is None else f".{name.part}")
             element = self._name(parent, text, code, subtype, **name.info)
@@ -233,7 +235,9 @@ class _Writer:
 
     def _add_peer_links(self) -> None:
         """Only NVLinks: no bandwidth is known for other kinds."""
-        links = {k.ends: k.bandwidth for k in self._machine.peer_links if k.kind == "nvlink"}
+        links = {
+            k.ends: k.bandwidth for k in self._machine.inventory.peer_links if k.kind == "nvlink"
+        }
         gpus = [address for address in self._gpu_names if any(address in ends for ends in links)]
         if len(gpus) > 1 and all(links.values()):
             values = [links.get(frozenset((a, b))) or 0 for a in gpus for b in gpus]

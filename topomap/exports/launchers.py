@@ -47,7 +47,7 @@ def rankfile(plan: Plan, memory: str | None, notices: Notices) -> str:
     _only_cpus(plan, memory, notices)
     if any(worker.shared for worker in plan):
         raise PlanError("a rankfile gives out whole cores, and there are more workers than cores")
-    cores = logical_cores(machine, machine.cgroup_cpus)
+    cores = logical_cores(machine, machine.source.cgroup_cpus)
     if any(core & w.cpus and not core <= w.cpus for w in plan for core in cores):
         notices.add(
             "whole-cores", "a rankfile gives out whole cores, so ranks also get the other threads"
@@ -65,7 +65,7 @@ def gres_conf(machine: Machine, notices: Notices) -> str:
     )
     lines = []
     for position, gpu in enumerate(dict.fromkeys(gpus)):
-        vendor = machine.vendor_of(gpu)
+        vendor = machine.inventory.vendor_of(gpu)
         if not (file := vendor and gpu.slot and vendor.device_file(gpu.slot)):
             file = (vendor or Vendor).usual_device_file(position)
             message = "device files are not known, so File= assumes PCI order; check it"

@@ -39,7 +39,7 @@ def _devices(machine: Machine) -> Iterator[PciDevice]:
     used = {address for nic in Network(machine).in_use for address in nic.addresses}
     devices = (d for d in machine.pci if d.address in gpus or d.is_network)
     for device in sorted(devices, key=lambda d: (d.address not in gpus, d.address not in used)):
-        if machine.physical_function(device.address) not in machine.pci_classes:
+        if machine.hardware.physical_function(device.address) not in machine.hardware.pci_classes:
             yield device
 
 
@@ -59,7 +59,7 @@ def _draw(machine: Machine, devices: list[PciDevice], *, every_node: bool) -> El
     for device in sorted(devices, key=lambda device: device.address):
         parent = homes[home := device.numa_nodes[0]]
         # NCCL draws a switch as its upstream port alone, and leaves out root ports.
-        for port in switches(machine.upstream(device.address)):
+        for port in switches(machine.bus.upstream(device.address)):
             if (home, port.address) not in drawn:
                 drawn[home, port.address] = _pci(machine, parent, port)
             parent = drawn[home, port.address]
@@ -73,7 +73,7 @@ def _pci(machine: Machine, parent: Element, device: PciDevice) -> Element:
     for name, value in (("vendor", device.vendor_id), ("device", device.device_id)):
         if value is not None:
             element.set(name, f"0x{value:04x}")
-    link = machine.hops(device.address)[0]
+    link = machine.bus.hops(device.address)[0]
     if link.below.max_speed and link.below.max_width:  # NCCL reads what is left out from sysfs
         element.set("link_speed", f"{link.possible_speed:.1f} GT/s PCIe")
         element.set("link_width", str(link.possible_width))

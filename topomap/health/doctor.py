@@ -31,7 +31,7 @@ def _each_gpu(check: Callable[[Machine, Device], Iterator[Finding]]) -> Check:
 
 
 def _on_bus(machine: Machine) -> list[Device]:
-    return [gpu for gpu in machine.gpus if gpu.pci in machine.pci_classes]
+    return [gpu for gpu in machine.gpus if gpu.pci in machine.hardware.pci_classes]
 
 
 def _locality(machine: Machine) -> Iterator[Finding]:
@@ -76,7 +76,7 @@ def _from_warnings(machine: Machine) -> Iterator[Finding]:
 
 def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
     assert gpu.pci is not None
-    if machine.kernel_driver(gpu.pci) == "":
+    if machine.hardware.driver(gpu.pci) == "":
         evidence = f"no kernel driver is bound to {gpu.name} ({gpu.pci})"
         yield Finding(
             "no-driver",
@@ -96,7 +96,11 @@ def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
             "fit memory to that node's channels, or choose fewer nodes a socket in firmware",
         )
     home = gpu.cpus.union(*(node.cpus for node in nodes))
-    far = {irq: cpus for irq, cpus in machine.interrupt_cpus(gpu.pci).items() if not cpus & home}
+    far = {
+        irq: cpus
+        for irq, cpus in machine.hardware.interrupt_cpus(gpu.pci).items()
+        if not cpus & home
+    }
     if far:
         yield Finding(
             "interrupts-far",
@@ -137,7 +141,7 @@ def _process_limits(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             "cpu-quota", "info", evidence, f"run at most {max(1, int(quota))} busy threads"
         )
-    if refusal := machine.host_setup.memory_policy_error:
+    if refusal := machine.drivers.host_setup.memory_policy_error:
         yield Finding(
             "memory-policy-refused",
             "warning" if len(machine.numa_nodes) > 1 else "info",
@@ -147,7 +151,7 @@ def _process_limits(machine: Machine) -> Iterator[Finding]:
 
 
 def _variables(machine: Machine) -> Iterator[Finding]:
-    for vendor in machine.vendors:
+    for vendor in machine.inventory.vendors:
         for name in (name for name in vendor.device_lists if name in machine.env):
             # Slurm sets every vendor's variable, so another's matters only where there is no GPU.
             asks_for_none = machine.env[name].partition(",")[0] in ("", *NO_DEVICE)
@@ -160,7 +164,7 @@ def _variables(machine: Machine) -> Iterator[Finding]:
 
 
 def _opencl(machine: Machine) -> Iterator[Finding]:
-    drivers, setup = machine.drivers, machine.host_setup
+    drivers, setup = machine.drivers, machine.drivers.host_setup
     if drivers.opencl and drivers.opencl.crashed:
         fix = "find the driver with clinfo, then repair it or remove its .icd file"
         yield Finding("opencl-broken", "error", str(drivers.why_no_opencl), fix)
@@ -169,7 +173,7 @@ def _opencl(machine: Machine) -> Iterator[Finding]:
         if any(name.startswith(stem) for name in setup.opencl_registered):
             continue
         by_variable = any(name.startswith(stem) for name in setup.opencl_named)
-        needed = any(v.units and v.opencl_library == library for v in machine.vendors)
+        needed = any(v.units and v.opencl_library == library for v in machine.inventory.vendors)
         yield Finding(
             "opencl-unregistered",
             "warning" if needed and not by_variable else "info",

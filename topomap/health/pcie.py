@@ -38,9 +38,9 @@ def idling_links(machine: Machine) -> set[PciAddress]:
     """The lower ends of the links that an idle GPU slows: its own, and those inside its card."""
     ends = set()
     for gpu in (gpu for gpu in machine.gpus if gpu.pci):
-        makers = vendor.bridge_ids if (vendor := machine.vendor_of(gpu)) else ()
-        for depth, hop in enumerate(machine.hops(gpu.pci)):
-            if depth and machine.pci_device(hop.lower).vendor_id not in makers:
+        makers = vendor.bridge_ids if (vendor := machine.inventory.vendor_of(gpu)) else ()
+        for depth, hop in enumerate(machine.bus.hops(gpu.pci)):
+            if depth and machine.bus.device(hop.lower).vendor_id not in makers:
                 break
             ends.add(hop.lower)
     return ends
@@ -48,9 +48,9 @@ def idling_links(machine: Machine) -> set[PciAddress]:
 
 def is_down(machine: Machine, address: PciAddress) -> bool:
     """An integrated GPU or a virtual function is silent too, but has no link to lose."""
-    own = machine.hops(address)[0]
+    own = machine.bus.hops(address)[0]
     has_link = own.below.max_speed or own.above.max_speed
-    return own.below.silent and bool(has_link) and not machine.physical_function(address)
+    return own.below.silent and bool(has_link) and not machine.hardware.physical_function(address)
 
 
 def _finding(code: str, severity: str, what: str, routes: Iterable[Route], fix: str) -> Finding:
@@ -63,7 +63,9 @@ def _finding(code: str, severity: str, what: str, routes: Iterable[Route], fix: 
 class _Paths:
     def __init__(self, machine: Machine) -> None:
         self._machine = machine
-        self.gpus = {g.name: g.pci for g in machine.gpus if g.pci and g.pci in machine.pci_classes}
+        self.gpus = {
+            g.name: g.pci for g in machine.gpus if g.pci and g.pci in machine.hardware.pci_classes
+        }
         self._network, self._is_bare = Network(machine), not is_virtual(machine)
         self._nics = [
             (name, nic, address)
@@ -74,12 +76,12 @@ class _Paths:
         self._absent = "not shown here" if machine.is_live else NOT_RECORDED
         self._users: dict[Hop, list[Route]] = {}
         for name, address in self.gpus.items():
-            for hop in machine.hops(address):
+            for hop in machine.bus.hops(address):
                 self._users.setdefault(hop, []).append((name,))
         of_gpus = set(self._users)
         # A VM makes up the figures of a NIC's link.
         for name, nic, address in self._nics if self._is_bare else ():
-            for hop in (hop for hop in machine.hops(address) if hop not in of_gpus):
+            for hop in (hop for hop in machine.bus.hops(address) if hop not in of_gpus):
                 self._users.setdefault(hop, []).append((name, nic.name))
 
     def links(self) -> Iterator[Finding | Unchecked]:
@@ -109,7 +111,7 @@ class _Paths:
                 what = f"{name} runs at {link.speed:g} GT/s, though both ends allow {best:g}"
                 fix = "check the slot's speed in firmware, then reseat the card or its cable"
                 yield _finding("link-slow", "info", what, routes, fix)
-        unread += [n for n, a in self.gpus.items() if not self._machine.hops(a)[0].upper]
+        unread += [n for n, a in self.gpus.items() if not self._machine.bus.hops(a)[0].upper]
         if unread:
             names = listing(list(dict.fromkeys(unread)), 3)
             yield Unchecked("link-narrow", f"an end is asleep or gives no width, for {names}")
@@ -122,7 +124,7 @@ class _Paths:
 
     def slots(self) -> Iterator[Finding]:
         for name, address in self.gpus.items():
-            own, *upstream = self._machine.hops(address)
+            own, *upstream = self._machine.bus.hops(address)
             for hop in upstream:
                 if own.capacity and hop.capacity and hop.capacity < 0.9 * own.capacity:
                     evidence = (
@@ -154,7 +156,7 @@ class _Paths:
             yield Unchecked("pcie-errors", self._absent)
 
     def ports(self) -> Iterator[Finding | Unchecked]:
-        adapters = [nic for nic in self._machine.nics if nic.kind in HPC and nic.is_named]
+        adapters = [nic for nic in self._machine.bus.nics if nic.kind in HPC and nic.is_named]
         dead: dict[str, list[Route]] = {}
         for name, gpu in self.gpus.items() if adapters else ():
             far = {nic: self._network.distance(gpu, nic.addresses[0]) for nic in adapters}
@@ -175,7 +177,7 @@ class _Paths:
         machine, pairs = self._machine, dict[Route, tuple[PciAddress, PciAddress]]()
         if not self._is_bare:
             return
-        linked = {link.ends for link in machine.peer_links}
+        linked = {link.ends for link in machine.inventory.peer_links}
         for (one, a), (other, b) in itertools.combinations(self.gpus.items(), 2):
             if frozenset((a, b)) not in linked:
                 pairs[one, other] = a, b
@@ -184,7 +186,9 @@ class _Paths:
         crossed: dict[PciAddress, list[Route]] = {}
         for route, (a, b) in pairs.items():
             if machine.paths.pcie_kind(a, b) in ("PIX", "PXB"):
-                ours, theirs = ({d.address for d in machine.upstream(end)[1:]} for end in (a, b))
+                ours, theirs = (
+                    {d.address for d in machine.bus.upstream(end)[1:]} for end in (a, b)
+                )
                 for port in (ours ^ theirs) - {a, b}:
                     crossed.setdefault(port, []).append(route)
         controls = {port: machine.health.acs_control(port) for port in sorted(crossed)}

@@ -44,17 +44,17 @@ class Profile(NamedTuple):
 def profile(machine: Machine) -> Profile:
     is_dump = machine.source.whole_switches
     kinds: tuple[str, ...] = (GPU,) if is_dump else (GPU, NIC)
-    if isinstance(machine.source.hardware, SysfsHardware):
+    if isinstance(machine.hardware, SysfsHardware):
         kinds += (DRIVE, BRIDGE, OTHER, BUILT_IN)
     nodes = [node for node in machine.numa_nodes if node.memory_kind != "gpu"]
-    nics = [nic for nic in machine.nics if nic.is_named and not nic.members]
+    nics = [nic for nic in machine.bus.nics if nic.is_named and not nic.members]
     names = {nic.addresses[0]: nic.name for nic in reversed(nics)}
     names |= {d.pci: d.name for d in machine.catalog.devices if d.pci and not d.parent}
     is_vm = is_virtual(machine)
     return Profile(
         {} if is_dump else _layout(machine),
         {node.id: node.memory_bytes for node in nodes if node.memory_bytes is not None},
-        kinds if machine.pci_classes else (),
+        kinds if machine.hardware.pci_classes else (),
         _parts(machine, names, is_vm),
         _links(machine),
         names,
@@ -67,7 +67,7 @@ def _layout(machine: Machine) -> Facts:
     """Causes come before their effects."""
     threads = max(map(len, machine.cores))
     facts: Facts = {"packages": len(machine.packages)} if machine.packages else {}
-    if threads > 1 or machine.l3 or machine.packages:
+    if threads > 1 or machine.hardware.l3 or machine.packages:
         facts |= {"cores": len(machine.cores), "SMT, threads a core": threads}
     facts["online CPUs"] = len(machine.cpus)
     nodes = machine.numa_nodes
@@ -81,11 +81,14 @@ def _layout(machine: Machine) -> Facts:
 
 def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[PciAddress, Part]:
     gpus, idling, parts = {gpu.pci: gpu for gpu in machine.gpus}, idling_links(machine), {}
-    parents = {address: machine.physical_function(address) for address in machine.pci_classes}
+    parents = {
+        address: machine.hardware.physical_function(address)
+        for address in machine.hardware.pci_classes
+    }
     virtual = Counter(parents.values())
     ports = _ports(machine)
     for address in sorted(address for address, parent in parents.items() if not parent):
-        pci = machine.source.hardware.pci_device(address)  # as firmware has it, without overrides
+        pci = machine.hardware.pci_device(address)  # as firmware has it, without overrides
         kind = GPU if address in gpus else _kind(pci, address in named)
         facts: dict[str, str | float | None] = {
             "NUMA node": str(CpuSet(pci.numa_nodes)) or "unknown",
@@ -94,10 +97,10 @@ def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[
         }
         if kind == GPU and not gpus[address].withheld:
             facts["access to the GPU"] = "possible"
-        if kind in MAIN and (driver := machine.kernel_driver(address)) is not None:
+        if kind in MAIN and (driver := machine.hardware.driver(address)) is not None:
             facts["driver"] = driver or "none"
             facts["driver version"] = machine.health.driver_version(driver) if driver else None
-        if kind in (GPU, NIC) and isinstance(machine.source.hardware, SysfsHardware):
+        if kind in (GPU, NIC) and isinstance(machine.hardware, SysfsHardware):
             facts["virtual functions"] = virtual[address]
             domain = machine.health.iommu(address)  # DMA-FQ translates as DMA does
             facts["IOMMU"] = domain and domain.removesuffix("-FQ")
@@ -119,7 +122,7 @@ def _kind(pci: PciDevice, is_named: bool) -> str:
 
 def _slot(machine: Machine, pci: PciDevice, is_vm: bool) -> str:
     """Hyper-V makes a device's domain from its instance id."""
-    steps = (f"{d.address.device}.{d.address.function}" for d in machine.upstream(pci.address))
+    steps = (f"{d.address.device}.{d.address.function}" for d in machine.bus.upstream(pci.address))
     return "/".join((*steps, pci.root.rpartition(":")[2] if is_vm else pci.root))
 
 
@@ -127,10 +130,10 @@ def _link(
     machine: Machine, pci: PciDevice, kind: str, idles: bool
 ) -> dict[str, str | float | None]:
     """Each link counts once, at the first function of its lower end."""
-    is_upper_end = kind == BRIDGE and len(machine.upstream(pci.address)) % 2
+    is_upper_end = kind == BRIDGE and len(machine.bus.upstream(pci.address)) % 2
     if kind == BUILT_IN or is_upper_end or pci.address.function:
         return {}
-    hop = machine.hops(pci.address)[0]
+    hop = machine.bus.hops(pci.address)[0]
     state = "down" if is_down(machine, pci.address) else "up" if hop.below.width else None
     if kind == OTHER:  # nothing says what its link does when it is idle
         return {"link": state}
@@ -148,12 +151,15 @@ def _link(
 def _ports(machine: Machine) -> dict[PciAddress, dict[str, str | float | None]]:
     """An adapter's RDMA ports or else its interfaces, which share their state."""
     ports: dict[PciAddress, dict[str, str | float | None]] = {}
-    has_rdma = {nic.addresses[0] for nic in machine.nics if nic.port}
-    counts = Counter(nic.addresses[0] for nic in machine.nics if not nic.members and not nic.port)
-    own_nics = [nic for nic in machine.nics if not nic.members]
+    has_rdma = {nic.addresses[0] for nic in machine.bus.nics if nic.port}
+    counts = Counter(
+        nic.addresses[0] for nic in machine.bus.nics if not nic.members and not nic.port
+    )
+    own_nics = [nic for nic in machine.bus.nics if not nic.members]
     # A container with a network of its own has names for virtual functions at most.
-    sees_host = isinstance(machine.source.hardware, SysfsHardware) and any(
-        nic.is_named and not machine.physical_function(nic.addresses[0]) for nic in own_nics
+    sees_host = isinstance(machine.hardware, SysfsHardware) and any(
+        nic.is_named and not machine.hardware.physical_function(nic.addresses[0])
+        for nic in own_nics
     )
     for nic in own_nics:
         own = ports.setdefault(nic.addresses[0], {})
@@ -169,13 +175,17 @@ def _ports(machine: Machine) -> dict[PciAddress, dict[str, str | float | None]]:
 
 
 def _links(machine: Machine) -> dict[tuple[PciAddress, PciAddress], tuple[str, int | None]]:
-    found = {link.ends: (link.kind, link.width) for link in machine.peer_links}
+    found = {link.ends: (link.kind, link.width) for link in machine.inventory.peer_links}
     links = {}
-    for vendor in (vendor for vendor in machine.vendors if vendor.knows_links):
+    for vendor in (vendor for vendor in machine.inventory.vendors if vendor.knows_links):
         # A container's driver tells only of its own GPUs, and MIG may turn a GPU's links off.
         split = {unit.slot.address for unit in vendor.units if unit.slot.partition is not None}
         unlinked = split.difference(*found)
-        gpus = [g.pci for g in machine.gpus if machine.vendor_of(g) is vendor and not g.withheld]
+        gpus = [
+            g.pci
+            for g in machine.gpus
+            if machine.inventory.vendor_of(g) is vendor and not g.withheld
+        ]
         for pair in itertools.combinations((a for a in gpus if a and a not in unlinked), 2):
             links[pair] = found.get(frozenset(pair), ("none", 0))
     return links

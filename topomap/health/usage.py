@@ -27,17 +27,17 @@ class Use(NamedTuple):
 
 class Usage:
     def __init__(self, machine: Machine, notices: Notices) -> None:
-        self._vendors, self._notices = machine.vendors, notices
+        self._vendors, self._notices = machine.inventory.vendors, notices
         self._visible_under = cache(_visible_under)
         self._gpus = {d.pci: d for d in machine.catalog.devices if d.pci and not d.parent}
         folders = {"drm": "dri", "accel": "accel"}
         self._nodes = {
             f"/dev/{folders[entry.kind]}/{entry.name}": entry.address
-            for entry in machine.kernel_names
+            for entry in machine.hardware.kernel_names
             if entry.kind in folders
         } | {
             f"/dev/{unit.node}": unit.slot.address
-            for vendor in machine.vendors
+            for vendor in machine.inventory.vendors
             for unit in vendor.units
             if unit.node
         }
@@ -93,5 +93,5 @@ class Usage:
 
 def _visible_under(variables: tuple[tuple[str, str | None], ...]) -> set[PciAddress | None]:
     theirs = load(env=dict(variables), opencl=False)
-    certain = not any(vendor.numbering.doubt for vendor in theirs.vendors)
+    certain = not any(vendor.numbering.doubt for vendor in theirs.inventory.vendors)
     return {device.pci for device in theirs.catalog.visible if certain}

@@ -102,7 +102,7 @@ def _state(machine: Machine) -> _State:
         if gpu.pci:
             state[gpu.pci] = Event("added", "gpu", gpu.name, gpu.pci, gpu.cpus, gpu.numa_nodes)
     for address, name in adapters(machine).items():
-        pci = machine.pci_device(address)
+        pci = machine.bus.device(address)
         state[pci.address] = Event("added", "nic", name, pci.address, pci.cpus, pci.numa_nodes)
     return state
 

@@ -1,13 +1,13 @@
 """Devices: one identity for each GPU, whatever it is called."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.drivers import Slot
-from topomap.model.parts import Locality, Nearby
+from topomap.model.parts import Locality, Nearby, NumaNode, cpus_near
 
 
 class OpenCLName(NamedTuple):
@@ -105,3 +105,9 @@ class Device:
 
 
 _identity = attrgetter(*(name for name in Device.__annotations__ if name != "_labels"))
+
+
+def nearest_cpus(device: Device, nodes: Sequence[NumaNode]) -> CpuSet:
+    """The CPUs near a device or, if its node's are all offline, the nearest others."""
+    own = (node for node in nodes if node.id in device.numa_nodes)
+    return device.cpus or CpuSet().union(*(cpus_near(node, nodes) for node in own))

@@ -6,6 +6,7 @@ from functools import cache
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
+from topomap.model.device import nearest_cpus
 from topomap.model.parts import distance
 from topomap.placement.mapping import Gpus
 
@@ -18,7 +19,7 @@ def closest(
     A rank's first choice follows from its own mask alone, since its siblings may not have started,
     or may have ended. Only if all masks are known, and the choices are uneven, are they changed.
     """
-    near = [CpuSet().union(*map(machine.nearest_cpus, gpus)) for gpus in groups]
+    near = [CpuSet().union(*(nearest_cpus(d, machine.numa_nodes) for d in gpus)) for gpus in groups]
     nearest, turns = cache(lambda mask: _nearest(machine, near, mask)), cache(dealt)
     options = {rank: nearest(mask) for rank, mask in masks.items()}
     chosen = {

@@ -21,7 +21,7 @@ class Preference(NamedTuple):
 def ordered_cores(machine: Machine, usable: CpuSet) -> list[CpuSet]:
     """The usable threads of each core, ordered by node, L3 and core."""
     node_of = positions(node.cpus for node in machine.numa_nodes)
-    l3_of = positions(machine.l3)
+    l3_of = positions(machine.hardware.l3)
 
     def place(core: CpuSet) -> tuple[int, int]:
         first = core.first
@@ -63,7 +63,7 @@ def divide(
         for rank in growing:
             counts[rank] = max(counts[rank], turn + 1)
     held = division.matching.hand_out(pools, counts)
-    if each and each > 1 and len(machine.l3) > 1:
+    if each and each > 1 and len(machine.hardware.l3) > 1:
         from topomap.placement.packing import pack
 
         held = pack(machine, cores, held, [preference.cpus for preference in preferences])

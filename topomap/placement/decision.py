@@ -165,7 +165,9 @@ def _doubt(machine: Machine, options: Options, isolate: bool) -> str | None:
     """Why the GPUs are uncertain, if they are chosen by a runtime's numbers and those are."""
     if options["devices"] is not None:
         runtimes = set(map(runtime_named, selectors_in(options["devices"]))) - {""}
-        vendors = [v for v in machine.vendors if v.runtime in runtimes] if runtimes else []
+        vendors = (
+            [v for v in machine.inventory.vendors if v.runtime in runtimes] if runtimes else []
+        )
         return next((v.numbering.doubt for v in vendors if v.numbering.doubt), None)
     if not (vendor := machine.catalog.vendor):
         return None

@@ -26,7 +26,7 @@ class Fabric:
         self._machine, self.settings = machine, users_settings(machine)
         self.unmatched: list[str] = []  # the patterns that name nothing
         # One without a name stands in only where a partial copy or a container has no names.
-        self.every = [nic for nic in machine.nics if nic.is_named] or list(machine.nics)
+        self.every = [nic for nic in machine.bus.nics if nic.is_named] or list(machine.bus.nics)
         wanted = self._wanted(patterns)
         self.causes = {nic: cause for nic in self.every if (cause := self._fault(nic, wanted))}
         nics = [nic for nic in self.every if nic not in self.causes]
@@ -100,7 +100,7 @@ class Fabric:
         present = {(nic.addresses[0], nic.kind) for nic in nics}
         kept: dict[object, Nic] = {}
         for nic in nics:
-            parent = self._machine.physical_function(nic.addresses[0])
+            parent = self._machine.hardware.physical_function(nic.addresses[0])
             if nic.name not in below and (parent, nic.kind) not in present:
                 kept.setdefault(
                     nic.addresses if nic.members else nic, nic
@@ -132,7 +132,7 @@ class Fabric:
         """A slow rail is the same model as the others. A management port is a lesser one."""
 
         def model(nic: Nic) -> object:
-            pci = self._machine.pci_device(nic.addresses[0])
+            pci = self._machine.bus.device(nic.addresses[0])
             return pci.vendor_id, pci.device_id
 
         if len(main := self._widest(nics, model)) == len(nics):

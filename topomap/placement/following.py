@@ -18,7 +18,7 @@ def situation_in(machine: Machine, state: Observation, job: Job) -> Situation:
     """The share that its parent took, if it did, confines nothing."""
     holders = read_state(state.env).holders
     return Situation(
-        job.cpus & machine.cgroup_cpus or state.found,
+        job.cpus & machine.source.cgroup_cpus or state.found,
         read_rank(state.env, job.launcher) or Rank(0, None),
         enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
     )

@@ -31,7 +31,9 @@ class Network:
     def __init__(self, machine: Machine, patterns: str | Sequence[str] | None = None) -> None:
         self._machine = machine
         whole = [
-            d for d in machine.catalog.devices if not d.parent and d.pci in machine.pci_classes
+            d
+            for d in machine.catalog.devices
+            if not d.parent and d.pci in machine.hardware.pci_classes
         ]
         self._gpus = [d.pci for d in [d for d in whole if d.kind == "gpu"] or whole if d.pci]
         # Workers are many, and these depend only on their arguments.
@@ -50,7 +52,7 @@ class Network:
 
     def choice(self, devices: tuple[PciAddress, ...], cpus: CpuSet) -> Choice:
         """The NICs of some devices or, where none is on the PCI bus, those nearest to `cpus`."""
-        if on_bus := tuple(a for a in devices if a in self._machine.pci_classes):
+        if on_bus := tuple(a for a in devices if a in self._machine.hardware.pci_classes):
             return self._of_devices(on_bus)
         return self._near(nodes_of(cpus, self._machine.numa_nodes))
 

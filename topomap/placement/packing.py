@@ -14,7 +14,10 @@ def pack(
     machine: Machine, cores: Sequence[CpuSet], held: Sequence[Run], wanted: Sequence[CpuSet]
 ) -> list[Run]:
     """Workers that are within one pool choose again, among their cores and its idle ones."""
-    l3_at, node_at = positions(machine.l3), positions(node.cpus for node in machine.numa_nodes)
+    l3_at, node_at = (
+        positions(machine.hardware.l3),
+        positions(node.cpus for node in machine.numa_nodes),
+    )
     l3, node = ([at.get(core.first, -1) for core in cores] for at in (l3_at, node_at))
 
     def cost(runs: Sequence[Run]) -> tuple[int, ...]:

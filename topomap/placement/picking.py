@@ -7,6 +7,7 @@ from typing import NamedTuple
 from topomap.discovery.holders import GpuHolder
 from topomap.discovery.interconnect import link_warnings, path_code
 from topomap.discovery.machine import Machine
+from topomap.discovery.warnings import warnings_so_far
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
@@ -53,7 +54,7 @@ def pick(machine: Machine, options: Options, holders: Holders) -> Picked:
 
     models: dict[tuple[int | None, ...], list[int]] = {}
     for number, address in enumerate(free):
-        pci = machine.pci_device(address)
+        pci = machine.bus.device(address)
         parts = sum(device.pci == address and bool(device.parent) for device in offered)
         models.setdefault((parts, pci.vendor_id, pci.device_id), []).append(number)
     enough = {model: group for model, group in models.items() if len(group) >= count}
@@ -69,7 +70,7 @@ def pick(machine: Machine, options: Options, holders: Holders) -> Picked:
 
 def pick_warnings(machine: Machine) -> Notices:
     """After `pick`, which has read the links."""
-    unread = (each for each in machine.warnings_so_far if each.code == "nvlink-unknown")
+    unread = (each for each in warnings_so_far(machine) if each.code == "nvlink-unknown")
     return Notices(unread, link_warnings(machine))
 
 

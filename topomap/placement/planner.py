@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from topomap.discovery.machine import Machine
+from topomap.discovery.warnings import warnings_for
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
+from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import Notices, listing
 from topomap.model.parts import positions
 from topomap.placement.conflicts import openmp_variables
@@ -98,7 +99,7 @@ def network_for(machine: Machine, options: Options) -> Network | None:
 
 def plan_warnings(machine: Machine, options: Options) -> Notices:
     named = None if options["devices"] is None else chosen_devices(machine, options)
-    warnings = machine.warnings_for(named)
+    warnings = warnings_for(machine, named)
     if named is None and not machine.catalog.visible:
         names = [d.name for d in machine.catalog.devices if d.kind == "accelerator"]
         if names:
@@ -232,7 +233,7 @@ def _preferences(
             lost = [gpu.pci for gpu in machine.gpus if gpu.locality == "unknown"]
             if device.pci in lost:
                 return _block(nodes, lost.index(device.pci), len(lost))
-        return machine.nearest_cpus(device)
+        return nearest_cpus(device, machine.numa_nodes)
 
     near = {device: wanted(device) for gpus in set(assigned) for device in gpus}
     return [
@@ -332,7 +333,7 @@ def _indices(machine: Machine, gpus: Gpus) -> tuple[int, ...]:
     def numbers(device: Device) -> list[int]:
         if device.kind != "gpu" or not device.slot:
             return []
-        vendor, visible = machine.vendor_of(device), machine.catalog.visible
+        vendor, visible = machine.inventory.vendor_of(device), machine.catalog.visible
         own = vendor.numbers_of(device.slot) if vendor and machine.catalog.vendor else []
         return own or ([visible.index(device)] if device in visible else [])
 

@@ -46,7 +46,7 @@ def situation(
         given = Rank(0, len(workers))
     inner = enclosing(machine, holders, state.env, named, given)
 
-    allowed = machine.cgroup_cpus if request.rebind else state.found
+    allowed = machine.source.cgroup_cpus if request.rebind else state.found
     share = inner[0] if inner and inner[0].is_share else None
     where = Situation(
         inner[0].cpus & allowed or allowed if inner else allowed,
@@ -98,7 +98,7 @@ def _by_launcher(machine: Machine, state: Observation, me: Rank | None) -> tuple
         return True, False
     bound = False
     if state.launcher_mask is not None:
-        limit = machine.cgroup_cpus
+        limit = machine.source.cgroup_cpus
         common = {limit, state.launcher_mask & limit, *me.launcher.masks(state.env)}
         bound = not {state.mask, state.found} & common
     theirs = None if me.launcher.assigns_gpus else state.launcher_env

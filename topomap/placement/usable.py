@@ -40,7 +40,11 @@ def _reserved(machine: Machine, usable: CpuSet, options: Options) -> CpuSet:
         return cpu_set(machine, given or ())
     nodes = [node.cpus for node in machine.numa_nodes]
     # Where a machine has none of a level, its nodes stand in.
-    levels = {"l3": machine.l3 or nodes, "numa": nodes, "package": machine.packages or nodes}
+    levels = {
+        "l3": machine.hardware.l3 or nodes,
+        "numa": nodes,
+        "package": machine.packages or nodes,
+    }
     if match[2] not in levels:
         raise PlanError(f"cores are reserved by l3, numa or package, not by {quoted(match[2])}")
     cores = ordered_cores(machine, usable)

@@ -29,7 +29,10 @@ def isolate(machine: Machine, share: Share, notices: Notices) -> tuple[Placement
     placement = share.placement
     if not (devices := [machine.device(name) for name in placement.devices]):
         return placement, {}
-    vendor, numbers = machine.vendor_of(devices[0]), list(dict.fromkeys(placement.device_indices))
+    vendor, numbers = (
+        machine.inventory.vendor_of(devices[0]),
+        list(dict.fromkeys(placement.device_indices)),
+    )
     slots = _runtime_slots(vendor, devices) if vendor else []
     if vendor and slots and share.certain and (result := vendor.isolate(slots)):
         new = {slot: number for number, slot in enumerate(result.order)}

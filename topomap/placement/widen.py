@@ -18,7 +18,7 @@ def widen(
     """The shares, grown as evenly as can be, to `most` cores. Each grows where its home is."""
     shares, held = list(shares), CpuSet().union(*shares)
     firsts = CpuSet(core.first for core in cores)
-    node_of, l3_of = positions(n.cpus for n in machine.numa_nodes), positions(machine.l3)
+    node_of, l3_of = positions(n.cpus for n in machine.numa_nodes), positions(machine.hardware.l3)
     for package in machine.packages:
         idle: dict[tuple[int, int], list[CpuSet]] = {}
         for core in (core for core in cores if core <= package and core.isdisjoint(held)):
@@ -37,7 +37,7 @@ def widen(
         ranks.sort(key=lambda rank: shares[rank].first)
         offers = sorted(
             (
-                distance(shares[rank], idle[place][0], machine.numa_nodes, machine.l3),
+                distance(shares[rank], idle[place][0], machine.numa_nodes, machine.hardware.l3),
                 (number - turn * len(idle) // len(ranks)) % len(idle),
                 rank,
                 place,

@@ -66,7 +66,7 @@ def _link(link: Link) -> Document:
 
 def machine_document(machine: Machine) -> Document:
     names: dict[object, list[str]] = {}
-    for entry in machine.kernel_names:
+    for entry in machine.hardware.kernel_names:
         names.setdefault(entry.address, []).append(entry.name)
     efficiency = machine.efficiency_cpus
     return {
@@ -119,6 +119,6 @@ def machine_document(machine: Machine) -> Document:
                 "links": link.width,
                 "bandwidth": link.bandwidth and link.bandwidth / 1000,
             }
-            for link in machine.peer_links
+            for link in machine.inventory.peer_links
         ],
     }

@@ -20,7 +20,7 @@ def metrics(machine: Machine, findings: Sequence[Finding], unchecked: Sequence[U
         for name in f.devices
     )
     names = adapters(machine) | {
-        g.pci: g.name for g in machine.gpus if g.pci in machine.pci_classes
+        g.pci: g.name for g in machine.gpus if g.pci in machine.hardware.pci_classes
     }
     widths: dict[Labels, int] = {
         (("device", name), ("pci", str(address))): width

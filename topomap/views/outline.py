@@ -46,7 +46,7 @@ def outline(machine: Machine, everything: bool = False) -> dict[tuple[int, ...],
             branches[nodes, leaf.pci.root] = Branch("root", leaf.pci.root, "", [])
             places.setdefault(nodes, []).append(branches[nodes, leaf.pci.root])
         parent = branches[nodes, leaf.pci.root]
-        chain = machine.upstream(leaf.pci.address)
+        chain = machine.bus.upstream(leaf.pci.address)
         for port in chain[:0:-1] if everything else switches(chain):
             if port.address == leaf.pci.address:
                 continue
@@ -73,7 +73,7 @@ def _shortened(item: Branch | Leaf) -> Branch | Leaf:
 def _leaves(machine: Machine, everything: bool) -> Iterator[Leaf]:
     devices = {device.pci: device for device in machine.devices if not device.parent}
     names: dict[object, dict[str, str]] = {}
-    for entry in machine.kernel_names:
+    for entry in machine.hardware.kernel_names:
         names.setdefault(entry.address, {})[entry.name] = entry.kind
     parents = {pci.parent for pci in machine.pci}
     for pci in machine.pci:
@@ -91,7 +91,7 @@ def _leaves(machine: Machine, everything: bool) -> Iterator[Leaf]:
         kind = kind or ("net" if pci.is_network else "storage" if pci.class_id == 0x0108 else None)
         if kind or (everything and pci.address not in parents):
             first, *rest = sorted(own, key=lambda name: own[name] != kind) or [str(pci.address)]
-            model = machine.model(pci) or ""
+            model = machine.bus.model(pci) or ""
             yield Leaf(kind or "pci", first, tuple(rest), model, pci, _speed(machine, pci))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
+from topomap.model.device import Device, nearest_cpus
 from topomap.model.parts import positions
 from topomap.placement.values import Placement
 from topomap.views.drawing import (
@@ -33,12 +33,12 @@ class Cores:
     def __init__(self, machine: Machine, workers: Sequence[Placement]) -> None:
         self._machine, self._allowed = machine, machine.allowed_cpus
         self._number_of = {core.first: number for number, core in enumerate(machine.cores)}
-        self._l3_of = positions(machine.l3)
+        self._l3_of = positions(machine.hardware.l3)
         self._l3_sizes = {c.cpus: c.size_bytes for c in machine.caches if c.level == 3}
         self._gpus_at: dict[CpuSet, list[Device]] = {}
         for gpu in machine.gpus:
             if gpu.locality != "unknown":
-                self._gpus_at.setdefault(machine.nearest_cpus(gpu), []).append(gpu)
+                self._gpus_at.setdefault(nearest_cpus(gpu, machine.numa_nodes), []).append(gpu)
         self._ranks_of: dict[int, list[int]] = {}
         for worker in workers:
             for cpu in worker.cpus:
@@ -62,7 +62,7 @@ class Cores:
         cpus = CpuSet().union(*(self._machine.cores[number] for number in cores))
         title = counted(len(cores), "core")
         if l3 is not None:
-            whole = self._machine.l3[l3]
+            whole = self._machine.hardware.l3[l3]
             amount = f" {size(self._l3_sizes[whole])}" if self._l3_sizes.get(whole) else ""
             title = f"{'part of ' * (not whole <= cpus)}l3:{l3}{amount}"
         # A GPU whose own CPUs are all offline is near none.

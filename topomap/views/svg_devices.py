@@ -25,7 +25,7 @@ class Devices:
         self._is_plan = bool(workers)
         # Each rank at an address, with the name of what it uses there: "" for a whole GPU.
         self._users: dict[PciAddress, set[tuple[int, str]]] = {}
-        nics = {nic.name: nic.addresses for nic in machine.nics} if workers else {}
+        nics = {nic.name: nic.addresses for nic in machine.bus.nics} if workers else {}
         names = {gpu.pci: gpu.name for gpu in machine.gpus}
         for worker in workers:
             uses = [(address, name) for name in worker.nics for address in nics[name]]

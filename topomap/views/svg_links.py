@@ -50,7 +50,7 @@ def links_panel(machine: Machine, room: float) -> list[Block]:
     names = [gpu.name for gpu in machine.gpus]
     row_of = {gpu.pci: row for row, gpu in enumerate(machine.gpus)}
     pairs: dict[tuple[int, int], _Grade] = {}
-    for link in machine.peer_links:
+    for link in machine.inventory.peer_links:
         if len(rows := [row_of[end] for end in link.ends if end in row_of]) == 2:
             pairs[min(rows), max(rows)] = _Grade(link.bandwidth or 0, link.width or 0, link.kind)
     if not pairs:

@@ -49,7 +49,7 @@ def tree_text(machine: Machine, everything: bool = False) -> str:
         if len(nodes) != 1:
             label = f"near numa:{numbers(nodes)}" if nodes else "locality unknown"
             _add_io(tree.add(Text(label, style="bold")), roots, None, 2)
-    on_bus = machine.pci_classes
+    on_bus = machine.hardware.pci_classes
     for device in machine.devices:
         if device.pci not in on_bus:
             tree.add(Text(f"{device.name}  {device.model or ''}".rstrip()))
@@ -72,7 +72,7 @@ def _parts(machine: Machine, places: dict[tuple[int, ...], list[Branch]]) -> lis
         ),
         *(
             _Part("l3", n, cpus, size(sizes[cpus]) if sizes.get(cpus) else "", [], [], [])
-            for n, cpus in enumerate(machine.l3)
+            for n, cpus in enumerate(machine.hardware.l3)
         ),
     ]
     homes = {node.id: memory_home(node, machine.numa_nodes) for node in machine.numa_nodes}
