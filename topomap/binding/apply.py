@@ -10,7 +10,7 @@ from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.binding.observe import openmp_libraries
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import current_cpus
-from topomap.model.errors import ADVICE, BindError, Notice, Notices
+from topomap.model.errors import BindError, Notice, Notices
 from topomap.placement.launchers import launcher_variables
 from topomap.placement.request import Binding, Decision
 from topomap.placement.state import State, state_variables
@@ -105,5 +105,5 @@ def change_environment(changes: Mapping[str, str | None]) -> None:
 
 def raise_warnings(notices: Iterable[Notice]) -> None:
     """What `strict` means: a warning is an error, unless it is only advice."""
-    if messages := [notice.message for notice in notices if notice.code not in ADVICE]:
+    if messages := [notice.message for notice in Notices(notices).faults]:
         raise BindError("; ".join(messages))

@@ -12,7 +12,6 @@ from topomap.discovery.selectors import targets
 from topomap.discovery.warnings import warnings_for
 from topomap.health.move import Move, move
 from topomap.health.processes import Process
-from topomap.model.errors import ADVICE
 from topomap.placement.decision import is_disabled
 from topomap.views.processes import memory_text, process_document
 from topomap.views.text import numbers
@@ -57,7 +56,7 @@ def main(args: argparse.Namespace) -> int:
         for each in moves
     ]
     finish({"moves": entries} if args.json else "\n".join(map(_text, moves)), notices)
-    return int(args.strict and any(notice.code not in ADVICE for notice in notices))
+    return int(bool(args.strict and notices.faults))
 
 
 def _text(each: Move) -> str:

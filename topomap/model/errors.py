@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from topomap.model.codes import FAILS_STRICT
+
 
 def printable(text: str) -> str:
     r"""Escape what a terminal or an XML parser would act on.
@@ -85,15 +87,6 @@ class Notice(NamedTuple):
     message: str
 
 
-# The codes of warnings that are shown, but that `strict` lets pass.
-ADVICE = (
-    "accelerators-unplanned", "busy-unknown", "entry-skipped", "gpu-shared", "memory-node-unknown",
-    "memory-speed-unknown", "nic-fallback", "nic-slow", "nic-variable-unset", "no-near-cpus",
-    "nodes-hidden", "omp-unset", "rank-unreliable", "size-unknown", "threads-unknown",
-    "nvlink-unknown", "partial-dump", "variable-conflict",
-)  # fmt: skip
-
-
 class Notices:
     """A list of warnings: each once, and only the first few of a kind."""
 
@@ -115,6 +108,11 @@ class Notices:
         if len(messages) == self._MOST_OF_A_KIND:
             message = f"further warnings of the kind '{code}' are left out"
         messages.append(message)
+
+    @property
+    def faults(self) -> list[Notice]:
+        """Those that fail `--strict`. The others are advice."""
+        return [notice for notice in self if FAILS_STRICT[notice.code]]
 
     def __iter__(self) -> Iterator[Notice]:
         for code, messages in list(self._messages.items()):

@@ -1,0 +1,71 @@
+"""Every warning's code, and whether it fails `--strict`."""
+
+FAULT, ADVICE = True, False
+
+FAILS_STRICT = {
+    # The machine's files
+    "cpus-without-node": FAULT,
+    "duplicate-address": FAULT,
+    "firmware-conflict": FAULT,
+    "garbled-attribute": FAULT,
+    "manifest-missing": FAULT,
+    "missing-attribute": FAULT,
+    "no-sysfs": FAULT,
+    "nodes-hidden": ADVICE,
+    "override-conflict": FAULT,
+    "override-missing": FAULT,
+    "override-unreadable": FAULT,
+    "partial-dump": ADVICE,
+    "unreadable-attribute": FAULT,
+    # Devices and their drivers
+    "accelerators-unplanned": ADVICE,
+    "busy-unknown": ADVICE,
+    "entry-skipped": ADVICE,
+    "locality-unknown": FAULT,
+    "no-near-cpus": ADVICE,
+    "node-without-cpus": FAULT,
+    "numbering-uncertain": FAULT,
+    "nvlink-unknown": ADVICE,
+    "nvml-unavailable": FAULT,
+    "opencl-ambiguous": FAULT,
+    "opencl-as-recorded": FAULT,
+    "opencl-unavailable": FAULT,
+    "opencl-unmatched": FAULT,
+    "visibility": FAULT,
+    # The decision
+    "gpu-shared": ADVICE,
+    "launcher-bound": FAULT,
+    "launcher-unreadable": FAULT,
+    "memory-node-unknown": ADVICE,
+    "memory-speed-unknown": ADVICE,
+    "not-isolated": FAULT,
+    "omp-unset": ADVICE,
+    "openmp-bound": FAULT,
+    "rank-unreliable": ADVICE,
+    "remote": FAULT,
+    "size-unknown": ADVICE,
+    "variable-conflict": ADVICE,
+    "variable-ignored": FAULT,
+    # NICs
+    "nic-fallback": ADVICE,
+    "nic-slow": ADVICE,
+    "nic-variable-unset": ADVICE,
+    "no-nic": FAULT,
+    # Binding
+    "bind-failed": FAULT,
+    "bind-narrowed": FAULT,
+    "memory-policy": FAULT,
+    "threads-unknown": ADVICE,
+    # Running processes
+    "cpuset-far": FAULT,
+    "disabled": FAULT,
+    "migrate-refused": FAULT,
+    "no-process": FAULT,
+    "pages-left": FAULT,
+    "pids-foreign": FAULT,
+    "process-unreadable": FAULT,
+    # Exports
+    "device-file-guessed": FAULT,
+    "left-out": FAULT,
+    "whole-cores": FAULT,
+}
