@@ -12,10 +12,10 @@ import pytest
 
 import topomap
 from topomap.binding.observe import observe
+from topomap.decision.decide import decide
+from topomap.decision.request import Request
 from topomap.exports import export
-from topomap.placement.decision import decide
 from topomap.placement.options import OPTIONS, with_defaults
-from topomap.placement.request import Request
 from topomap.testing import build
 
 ROOT = Path(__file__).parents[1]

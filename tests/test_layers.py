@@ -5,8 +5,8 @@ import graphlib
 
 from tests.helpers import ROOT
 
-LAYERS = "model sysfs vendors probe formats discovery placement exports binding compute health"
-LAYERS += " views cli testing"
+LAYERS = "model sysfs vendors probe formats discovery placement network decision exports"
+LAYERS += " binding compute processes health views cli testing"
 
 
 def imports(path):

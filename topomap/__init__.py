@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from topomap.binding.pool import WorkerPool
     from topomap.compute.subdevices import SubDevice, subdevices
     from topomap.compute.workspace import Workspace
+    from topomap.decision.plan import plan
     from topomap.discovery.load import load, locate
     from topomap.discovery.machine import Machine
     from topomap.discovery.record import record
@@ -38,7 +39,6 @@ if TYPE_CHECKING:
     )
     from topomap.model.parts import Locality
     from topomap.placement.options import Policy
-    from topomap.placement.planner import plan
     from topomap.placement.values import Fit, Placement, Plan
     from topomap.views.svg import svg
 
@@ -62,7 +62,7 @@ _HOMES = {
     "discovery.machine": "Machine",
     "model.parts": "Locality",
     "placement.options": "Policy",
-    "placement.planner": "plan",
+    "decision.plan": "plan",
     "placement.values": "Fit Placement Plan",
     "views.svg": "svg",
 }

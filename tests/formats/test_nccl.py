@@ -6,7 +6,7 @@ import pytest
 
 import topomap
 from tests.helpers import PCI, codes
-from tests.placement.servers import Server
+from tests.network.servers import Server
 from topomap.exports import export
 from topomap.testing import build
 

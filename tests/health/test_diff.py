@@ -22,7 +22,7 @@ from tests.health.fleet import (
     without,
 )
 from tests.helpers import CPU, NODE, PCI, SERVER, TOPOMAP, hwloc_xml, public, shell
-from tests.placement.servers import Server
+from tests.network.servers import Server
 
 
 def lines(good, other):

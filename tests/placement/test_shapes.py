@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 
 import topomap
+from tests.decision.test_nesting import RUN, Program, shell
 from tests.helpers import assert_disjoint, decided, load_once, public_file
 from tests.placement.test_guarantees import generate
-from tests.placement.test_nesting import RUN, Program, shell
 from topomap import CpuSet
 from topomap.testing import build
 

@@ -3,8 +3,8 @@
 import pytest
 
 from tests.helpers import PCI, numbered
+from topomap.decision.launchers import LAUNCHERS, Launcher
 from topomap.model.drivers import Numbering
-from topomap.placement.launchers import LAUNCHERS, Launcher
 from topomap.testing import build
 from topomap.vendors import VENDORS
 from topomap.vendors.base import Isolation, Vendor

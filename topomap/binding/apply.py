@@ -8,12 +8,12 @@ from functools import partial
 from topomap.binding import affinity
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.binding.observe import openmp_libraries
+from topomap.decision.launchers import launcher_variables
+from topomap.decision.request import Binding, Decision
+from topomap.decision.state import State, state_variables
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import current_cpus
 from topomap.model.errors import BindError, Notice, Notices
-from topomap.placement.launchers import launcher_variables
-from topomap.placement.request import Binding, Decision
-from topomap.placement.state import State, state_variables
 from topomap.placement.values import Placement
 from topomap.vendors import visibility
 

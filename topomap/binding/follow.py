@@ -12,14 +12,14 @@ from topomap.binding.observe import load_for_binding, observe
 from topomap.binding.pin import warn
 from topomap.binding.targets import selectors_for
 from topomap.binding.undo import lock
+from topomap.decision.decide import decide, is_disabled
+from topomap.decision.job import Job
+from topomap.decision.launchers import launcher_variables
+from topomap.decision.request import Decision, Observation, Request
+from topomap.decision.state import FOLLOW
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices, PlanError, SelectorError, printable
-from topomap.placement.decision import decide, is_disabled
-from topomap.placement.job import Job
-from topomap.placement.launchers import launcher_variables
 from topomap.placement.options import DEFAULTS, Options, Policy, with_defaults
-from topomap.placement.request import Decision, Observation, Request
-from topomap.placement.state import FOLLOW
 
 _HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 _FOR_WORKERS = ("gpus_per_worker", "cores_per_worker", "smt", "threads_per_core", "memory_nodes")

@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from topomap.decision import state
+from topomap.decision.conflicts import openmp_binds
+from topomap.decision.decide import is_disabled
+from topomap.decision.launchers import Launcher, read_rank
+from topomap.decision.request import Observation
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, current_cpus, starting_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import FormatError, Notices, ParseError
-from topomap.placement import state
-from topomap.placement.conflicts import openmp_binds
-from topomap.placement.decision import is_disabled
-from topomap.placement.launchers import Launcher, read_rank
-from topomap.placement.request import Observation
 from topomap.placement.values import Placement
 from topomap.sysfs.process import children_by_parent, has_own_proc, initial_environment, parent_of
 

@@ -12,17 +12,17 @@ from topomap.binding.apply import apply, raise_warnings
 from topomap.binding.observe import load_for_binding, observe
 from topomap.binding.pin import warn
 from topomap.binding.undo import Undo, lock
+from topomap.decision import variables
+from topomap.decision.decide import decide
+from topomap.decision.launchers import read_rank
+from topomap.decision.request import Decision, Observation, Request
+from topomap.decision.share import Share
 from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
 from topomap.model.errors import BindError, Notices, PlanError, listing
-from topomap.placement import variables
-from topomap.placement.decision import decide
-from topomap.placement.launchers import read_rank
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.picking import Picked, pick, pick_warnings
 from topomap.placement.planner import describe, slices_of
-from topomap.placement.request import Decision, Observation, Request
-from topomap.placement.share import Share
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Placement
 from topomap.sysfs.process import has_own_proc, open_files

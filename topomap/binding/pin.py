@@ -11,6 +11,8 @@ from topomap.binding import apply as applying
 from topomap.binding.apply import apply, raise_warnings
 from topomap.binding.observe import load_for_binding, observe
 from topomap.binding.undo import Undo, lock
+from topomap.decision.decide import decide
+from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
 from topomap.model.device import Device
 from topomap.model.errors import (
@@ -20,9 +22,7 @@ from topomap.model.errors import (
     PlanError,
     TopomapWarning,
 )
-from topomap.placement.decision import decide
 from topomap.placement.options import Options, Policy, check_count, with_defaults
-from topomap.placement.request import Request
 from topomap.placement.values import Placement
 
 if TYPE_CHECKING:

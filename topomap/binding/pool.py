@@ -14,11 +14,11 @@ from topomap.binding import apply as applying
 from topomap.binding.apply import Applier, apply, raise_warnings, try_policy
 from topomap.binding.observe import load_for_binding, observe
 from topomap.binding.pin import warn
+from topomap.decision.decide import decide
+from topomap.decision.request import Binding, Request
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notice, Notices, PlanError
-from topomap.placement.decision import decide
 from topomap.placement.options import Options, Policy, with_defaults
-from topomap.placement.request import Binding, Request
 from topomap.placement.values import Placement
 
 T = TypeVar("T")

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 from topomap.binding.apply import Applier
-from topomap.placement import state
-from topomap.placement.request import Binding
+from topomap.decision import state
+from topomap.decision.request import Binding
 
 # Masks and variables belong to the whole process, so one thread changes them at a time.
 lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import

@@ -10,11 +10,11 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.decision.plan import network_of
 from topomap.discovery.expressions import evaluate
 from topomap.discovery.holders import claims
 from topomap.discovery.selectors import selector_warnings
 from topomap.model.errors import Notices, listing
-from topomap.placement.nics import Network
 from topomap.views.documents import devices_document
 from topomap.views.tables import devices_table
 
@@ -41,7 +41,7 @@ def main(args: argparse.Namespace) -> int:
             warnings.add("locality-unknown", message)
         if offline := [d.name for d in machine.devices if not d.cpus]:
             warnings.add("no-near-cpus", f"left out, since near no online CPU: {listing(offline)}")
-    network = Network(machine)
+    network = network_of(machine)
     nics = [network.choice((d.pci,), d.cpus).names if d.pci else () for d in devices]
     holders = claims(machine)
     if args.json:

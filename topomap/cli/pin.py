@@ -8,11 +8,11 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
+from topomap.decision.decide import is_disabled
 from topomap.discovery.selectors import targets
 from topomap.discovery.warnings import warnings_for
-from topomap.health.move import Move, move
-from topomap.health.processes import Process
-from topomap.placement.decision import is_disabled
+from topomap.processes.move import Move, move
+from topomap.processes.survey import Process
 from topomap.views.processes import memory_text, process_document
 from topomap.views.text import numbers
 

@@ -17,9 +17,9 @@ from topomap.cli.common import (
     plan_options,
     word,
 )
+from topomap.decision.plan import plan
+from topomap.decision.request import POLICIES
 from topomap.exports import EXPORTS, export, exports_of
-from topomap.placement.planner import plan
-from topomap.placement.request import POLICIES
 from topomap.placement.values import Plan
 
 

@@ -11,8 +11,8 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine, seconds
 from topomap.discovery.warnings import warnings_for
-from topomap.health.processes import survey
-from topomap.health.sample import explain, sample
+from topomap.processes.sample import explain, sample
+from topomap.processes.survey import survey
 from topomap.views.processes import process_document, processes_table
 
 

@@ -32,12 +32,12 @@ from topomap.cli.common import (
     warn,
     word,
 )
+from topomap.decision.decide import decide
+from topomap.decision.request import POLICIES, Binding, Decision, Observation, Request
+from topomap.decision.state import FOLLOW
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, Notices
-from topomap.placement.decision import decide
-from topomap.placement.request import POLICIES, Binding, Decision, Observation, Request
-from topomap.placement.state import FOLLOW
 from topomap.placement.values import Placement
 
 _ISOLATED = (
@@ -118,7 +118,7 @@ def _run(
     starts_workers, shares = request.starts_workers, list[Placement]()
     if args.follow:
         from topomap.binding.follow import decide_job
-        from topomap.placement.following import shares_of
+        from topomap.decision.following import shares_of
 
         decision, job = decide_job(machine, state, request)
         shares += shares_of(machine, state, job) if args.dry_run or args.verbose else ()

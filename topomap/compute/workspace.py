@@ -17,6 +17,7 @@ from topomap.binding.pin import pinned
 from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
+from topomap.decision.state import PLACEMENT
 from topomap.discovery.load import load, locate
 from topomap.discovery.selectors import split
 from topomap.discovery.source import current_cpus
@@ -24,7 +25,6 @@ from topomap.formats.files import read_file
 from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import BindError, FormatError, OpenCLError, SelectorError, listing
 from topomap.placement.memory import memory_nodes
-from topomap.placement.state import PLACEMENT
 from topomap.placement.values import Placement
 
 _SOURCE_LIMIT = 64 << 20

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from topomap.decision.plan import network_of
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notices, listing
 from topomap.model.parts import PciDevice
 from topomap.model.paths import switches
-from topomap.placement.nics import Network
 
 # NCCL has room for 256 elements, the file's and its own together. It adds some for its GPU and
 # that one's links, and a <nic> and a <net> for each adapter.
@@ -36,7 +36,7 @@ def nccl_xml(machine: Machine, notices: Notices) -> str:
 def _devices(machine: Machine) -> Iterator[PciDevice]:
     """GPUs first, then the NICs that they use, then the others."""
     gpus = {gpu.pci for gpu in machine.gpus}
-    used = {address for nic in Network(machine).in_use for address in nic.addresses}
+    used = {address for nic in network_of(machine).in_use for address in nic.addresses}
     devices = (d for d in machine.pci if d.address in gpus or d.is_network)
     for device in sorted(devices, key=lambda d: (d.address not in gpus, d.address not in used)):
         if machine.hardware.physical_function(device.address) not in machine.hardware.pci_classes:

@@ -1,1 +1,1 @@
-"""Checks on processes and machines: ps, doctor and watch."""
+"""Machines: what is wrong with one, how several differ, and what comes and goes."""

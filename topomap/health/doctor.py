@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from topomap.decision.plan import plan
 from topomap.discovery.machine import Machine
 from topomap.health.findings import NOT_RECORDED, Finding, Unchecked
 from topomap.health.pcie import check_paths
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import listing
-from topomap.placement.planner import plan
 from topomap.vendors.lists import NO_DEVICE
 
 _SEVERITIES = ("error", "warning", "info")

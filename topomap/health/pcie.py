@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator
 
+from topomap.decision.plan import network_of
 from topomap.discovery.machine import Machine
 from topomap.health.findings import NOT_RECORDED, Finding, Unchecked
 from topomap.model.address import PciAddress
@@ -10,7 +11,6 @@ from topomap.model.errors import listing
 from topomap.model.links import Hop
 from topomap.model.network import HPC
 from topomap.model.parts import pcie_bandwidth
-from topomap.placement.nics import Network
 from topomap.sysfs.health import ACS_REDIRECTS
 
 # virtio, QEMU, Hyper-V, VMware and Xen; and the two chipsets that QEMU and the clouds imitate.
@@ -66,7 +66,7 @@ class _Paths:
         self.gpus = {
             g.name: g.pci for g in machine.gpus if g.pci and g.pci in machine.hardware.pci_classes
         }
-        self._network, self._is_bare = Network(machine), not is_virtual(machine)
+        self._network, self._is_bare = network_of(machine), not is_virtual(machine)
         self._nics = [
             (name, nic, address)
             for name, gpu in self.gpus.items()

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
 
+from topomap.decision.plan import network_of
 from topomap.discovery.machine import Machine
 from topomap.health.pcie import idling_links, is_down, is_virtual
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.parts import PciDevice
-from topomap.placement.nics import Network
 from topomap.sysfs.hardware import SysfsHardware
 from topomap.sysfs.health import ACS_REDIRECTS
 
@@ -58,7 +58,7 @@ def profile(machine: Machine) -> Profile:
         _parts(machine, names, is_vm),
         _links(machine),
         names,
-        frozenset((a, nic.port) for nic in Network(machine).in_use for a in nic.addresses),
+        frozenset((a, nic.port) for nic in network_of(machine).in_use for a in nic.addresses),
         is_vm,
     )
 

@@ -1,1 +1,1 @@
-"""Decides who runs where. Nothing here changes a process."""
+"""Which cores, memory and GPUs each worker gets. It changes nothing."""

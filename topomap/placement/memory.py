@@ -1,8 +1,17 @@
 """The NUMA nodes that a worker's memory comes from."""
 
+import re
+from collections.abc import Iterable
+from functools import cache
+
 from topomap.discovery.machine import Machine
+from topomap.discovery.names import NoMatch
+from topomap.discovery.ranges import parse_indices
+from topomap.discovery.selectors import split
 from topomap.model.cpuset import CpuSet
+from topomap.model.errors import Notices, PlanError, SelectorError, quoted
 from topomap.model.parts import NumaNode, memory_home, nearest, nodes_of
+from topomap.placement.values import Placement
 
 
 def memory_nodes(machine: Machine, cpus: CpuSet) -> tuple[int, ...]:
@@ -32,3 +41,84 @@ def memory_nodes(machine: Machine, cpus: CpuSet) -> tuple[int, ...]:
 def memory_beside(machine: Machine, cpus: CpuSet) -> list[NumaNode]:
     """The nodes without CPUs, such as HBM and CXL memory, that belong to any of `cpus`."""
     return [node for node in machine.numa_nodes if memory_home(node, machine.numa_nodes) & cpus]
+
+
+def with_memory_nodes(
+    machine: Machine,
+    placements: Iterable[Placement],
+    given: str | Iterable[int] | None,
+    notices: Notices,
+) -> list[Placement]:
+    """With nothing given, a target such as numa:8, which has only memory, names itself."""
+    text = given if isinstance(given, str | None) else ",".join(map(str, given))
+    bare = CpuSet(n.id for n in machine.numa_nodes if not n.cpus and n.memory_kind != "none")
+
+    @cache
+    def choose(homes: tuple[int, ...], devices: tuple[str, ...]) -> tuple[int, ...]:
+        if text is None:
+            named = [CpuSet(name[5:]) if name.startswith("numa:") else None for name in devices]
+            is_bare = all(nodes and nodes <= bare for nodes in named)
+            wanted = set(CpuSet().union(*filter(None, named))) if is_bare else set()
+        elif text.strip().lower() == "fast":
+            nodes = (node for node in machine.numa_nodes if node.id in homes)
+            wanted = {each for node in nodes for each in _fastest(machine, node.cpus, notices)}
+        else:
+            wanted = _named(machine, text)
+        if denied := CpuSet(wanted.difference(machine.allowed_nodes)):
+            message = f"the cpuset does not allow memory on node {denied}"
+            notices.add("memory-policy", f"{message}, only on {CpuSet(machine.allowed_nodes)}")
+        return tuple(sorted(wanted.intersection(machine.allowed_nodes)))
+
+    return [
+        each._replace(
+            memory_nodes=choose(nodes_of(each.cpus, machine.numa_nodes), each.devices)
+            or each.memory_nodes
+        )
+        for each in placements
+    ]
+
+
+def _named(machine: Machine, text: str) -> set[int]:
+    nodes, wanted = {node.id: node for node in machine.numa_nodes}, set()
+    for selector in split(text) or [text]:
+        if selector.strip().lower() in ("hbm", "mcdram"):
+            raise SelectorError(f"no node {quoted(selector)}: write 'fast', or as in numa:8")
+        if not (
+            match := re.fullmatch(r"(?:numa:)?([0-9,-]+|all)", re.sub(r"\s", "", selector.lower()))
+        ):
+            wanted |= set(memory_nodes(machine, machine.cpus_near(selector)))
+            continue
+        try:
+            ranges, ends = parse_indices(match[1])
+        except NoMatch as cause:
+            raise SelectorError(f"no node {quoted(selector)}: {cause}") from None
+        for end in ends:
+            machine.device(f"numa:{end}")
+        named = [node for node in nodes.values() if any(node.id in each for each in ranges)]
+        # A GPU's memory is used only where no other is named.
+        usable = [n.id for n in named if n.memory_kind in ("ordinary", "special")]
+        if not (usable := usable or [n.id for n in named if n.memory_kind == "gpu"]):
+            raise PlanError(f"{quoted(selector)} has no memory")
+        wanted |= set(usable)
+    return wanted
+
+
+def _fastest(machine: Machine, cpus: CpuSet, notices: Notices) -> list[int]:
+    """Among the memory of one node's CPUs."""
+    own = memory_nodes(machine, cpus)
+    usual = [node for node in machine.numa_nodes if node.id in own]
+    others = [n for n in memory_beside(machine, cpus) if n.id in machine.allowed_nodes]
+    others = [node for node in others if node.id not in own]
+    if hbm := [node.id for node in others if node.technology == "HBM"]:
+        return hbm
+    if unknown := [node.id for node in others if not _is_comparable(node, usual)]:
+        message = f"firmware does not say whether node {CpuSet(unknown)} is faster"
+        notices.add("memory-speed-unknown", f"{message}, so it is not used; name it if it is")
+    best = max((node.bandwidth or 0 for node in usual), default=0)
+    faster = [node for node in others if node.id not in unknown and (node.bandwidth or 0) > best]
+    most = max((node.bandwidth or 0 for node in faster), default=0)
+    return [node.id for node in faster if node.bandwidth == most] or list(own)
+
+
+def _is_comparable(node: NumaNode, usual: list[NumaNode]) -> bool:
+    return bool(node.technology) or all(each.bandwidth for each in (node, *usual))

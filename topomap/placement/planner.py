@@ -4,111 +4,24 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
 
 from topomap.discovery.machine import Machine
-from topomap.discovery.warnings import warnings_for
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
-from topomap.model.errors import Notices, listing
+from topomap.model.errors import listing
 from topomap.model.parts import positions
-from topomap.placement.conflicts import openmp_variables
 from topomap.placement.cores import Preference, divide, ordered_cores
-from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
+from topomap.placement.mapping import Gpus
 from topomap.placement.memory import memory_nodes
-from topomap.placement.options import DEFAULTS, Options, Policy, check_count, with_defaults
+from topomap.placement.options import DEFAULTS, Options, check_count
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Fit, Placement, Plan
-
-if TYPE_CHECKING:
-    from topomap.placement.nics import Network
-
-
-def plan(
-    machine: Machine,
-    workers: int | None = None,
-    *,
-    memory: Policy | None = None,
-    **options: Unpack[Options],
-) -> Plan:
-    """Share a machine among workers: by default, one for each visible GPU. Changes nothing.
-
-    devices           selectors for the G devices to use
-    pick              use this many of them: the best-linked free ones, with their slices
-    map               "cyclic" gives rank R device R mod G, and "block" gives neighbours the same;
-                      "closest" goes by a launcher's binding, and so here is "block"
-    gpus_per_worker   how many consecutive devices each worker gets; "auto" divides them all
-    cores_per_worker  exactly this many, in place of an even share
-    smt               False keeps one thread of each core
-    threads_per_core  keeps at most this many
-    widen             "package" also divides the idle cores of each worker's package
-    reserve           CPUs to leave free, or "N/l3", "N/numa" or "N/package" for N cores of each
-    p_cores           leave out a hybrid processor's E cores
-    slice             give each GPU only the share that it would have if all were in use
-    isolated          use isolated CPUs too
-    memory_nodes      nodes such as "numa:8", or "fast" for the best near each worker
-    memory            the policy that will be set; with one, a target like numa:8 gives its memory
-    omp               put OpenMP's variables for each worker in the plan's `env`
-    nic               choose each worker's network devices
-    nics              choose them among these: patterns such as "mlx5_0,ib*" or "^eth0"
-    """
-    options = with_defaults(options, "plan")
-    warnings = plan_warnings(machine, options)
-    if options["pick"] is None:
-        result = place(machine, assign_gpus(machine, workers, options), options)
-    else:
-        result = _place_picked(machine, workers, options, warnings)
-    if memory or options["memory_nodes"] is not None:
-        from topomap.placement.memory_choice import with_memory_nodes
-
-        result = Plan(with_memory_nodes(machine, result, options["memory_nodes"], warnings))
-    if network := network_for(machine, options):
-        result = Plan(map(network.give, result))
-        warnings.extend(network.warnings())
-    result.machine, result.warnings = machine, tuple(warnings)
-    result.env = tuple(openmp_variables(machine, w) if options["omp"] else {} for w in result)
-    return result
-
-
-def _place_picked(
-    machine: Machine, workers: int | None, options: Options, warnings: Notices
-) -> Plan:
-    from topomap.discovery.holders import claims, computing
-    from topomap.placement.picking import pick, pick_warnings
-
-    gpus, reason = pick(machine, options, computing(machine, warnings) | claims(machine))
-    warnings.extend(pick_warnings(machine))
-    options = options | {"devices": gpus, "slice": True}
-    cpus = slices_of(machine, gpus, options)
-    first, *rest = place(machine, assign_gpus(machine, workers, options), options, cpus, among=gpus)
-    return Plan([first._replace(reason=f"{first.reason}; {reason}"), *rest])
+from topomap.placement.widen import widen
 
 
 def slices_of(machine: Machine, gpus: Gpus, options: Options) -> CpuSet:
     """The same in every job, whatever cores its options leave out, so that no two jobs meet."""
     return place(machine, [gpus], DEFAULTS | {"slice": True, "widen": options["widen"]})[0].cpus
-
-
-def network_for(machine: Machine, options: Options) -> Network | None:
-    if not options["nic"] and options["nics"] is None:
-        return None
-    from topomap.placement.nics import Network
-
-    return Network(machine, options["nics"])
-
-
-def plan_warnings(machine: Machine, options: Options) -> Notices:
-    named = None if options["devices"] is None else chosen_devices(machine, options)
-    warnings = warnings_for(machine, named)
-    if named is None and not machine.catalog.visible:
-        names = [d.name for d in machine.catalog.devices if d.kind == "accelerator"]
-        if names:
-            warnings.add(
-                "accelerators-unplanned",
-                f"only GPUs are planned for, and not {listing(names, 3)}; to place workers near "
-                f"those, list them, as in --devices {','.join(names[:2])}",
-            )
-    return warnings
 
 
 def place(
@@ -156,8 +69,6 @@ def _widened(
     shares: list[CpuSet],
     each: int | None = None,
 ) -> list[CpuSet]:
-    from topomap.placement.widen import widen
-
     near = [preference.cpus for preference in _preferences(machine, assigned, cores)]
     homes = [
         CpuSet() if _is_cpu_set(gpus) else own for gpus, own in zip(assigned, near, strict=True)

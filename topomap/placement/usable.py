@@ -3,6 +3,7 @@
 import re
 from itertools import islice
 
+from topomap.discovery.expressions import cpu_set
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError, quoted
@@ -32,8 +33,6 @@ def usable_cores(machine: Machine, allowed: CpuSet, options: Options) -> list[Cp
 
 
 def _reserved(machine: Machine, usable: CpuSet, options: Options) -> CpuSet:
-    from topomap.discovery.expressions import cpu_set
-
     if isinstance(given := options["reserve"], int):
         raise PlanError(f"reserve={given} is ambiguous: write '{given}' or '{given}/l3'")
     if not (match := re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\w+)\s*", str(given).lower())):

@@ -10,12 +10,12 @@ from unittest import mock
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier, change_environment
 from topomap.binding.pool import WorkerPool
+from topomap.decision import state
+from topomap.decision.launchers import rank_variables
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
-from topomap.placement import state
-from topomap.placement.launchers import rank_variables
 from topomap.placement.values import Placement
 from topomap.testing.builder import BuiltMachine
 from topomap.vendors import visibility_variables

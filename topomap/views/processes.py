@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from topomap.health.processes import Process
-from topomap.health.sample import Load
 from topomap.model.errors import listing
+from topomap.processes.sample import Load
+from topomap.processes.survey import Process
 from topomap.views.text import counted, table
 
 

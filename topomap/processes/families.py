@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from functools import cache
 
-from topomap.health.usage import Use
 from topomap.model.cpuset import CpuSet
+from topomap.processes.usage import Use
 from topomap.sysfs.process import parent_of
 
 

@@ -1,7 +1,7 @@
 """Gives each GPU its part of the nearest NICs of the job's fabric, and each worker its GPUs'."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from topomap.model.errors import Notice, listing
 from topomap.model.network import HPC, Nic
 from topomap.model.parts import PciDevice, nodes_of
 from topomap.model.paths import PATH_KINDS
-from topomap.placement.fabric import NO_ADDRESS, OTHER_NETWORK, Fabric
+from topomap.network.fabric import NO_ADDRESS, OTHER_NETWORK, Fabric
 from topomap.placement.matching import Matching
 from topomap.placement.values import Placement
 
@@ -28,7 +28,10 @@ class Choice(NamedTuple):
 class Network:
     """The choice is made for all of a machine's GPUs, so it does not depend on who asks."""
 
-    def __init__(self, machine: Machine, patterns: str | Sequence[str] | None = None) -> None:
+    def __init__(
+        self, machine: Machine, users: Mapping[str, str], patterns: str | Sequence[str] | None
+    ) -> None:
+        """`users` are the variables that the user set, and `patterns` those of `--nics`."""
         self._machine = machine
         whole = [
             d
@@ -40,7 +43,7 @@ class Network:
         self._route, self._by_nodes = machine.paths.route, cache(self._node_distance)
         self.distance, self._near = cache(self._path_distance), cache(self._near_to)
         self._of_devices = cache(self._for_devices)
-        self.fabric = Fabric(machine, patterns, self._switch_mates, self._gpus)
+        self.fabric = Fabric(machine, users, patterns, self._switch_mates, self._gpus)
         self.ports: dict[str, list[Nic]] = {}  # the fabric's, by device
         for nic in self.fabric.nics:
             self.ports.setdefault(nic.name, []).append(nic)

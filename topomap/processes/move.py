@@ -7,19 +7,19 @@ from typing import NamedTuple
 import psutil
 
 from topomap.binding.affinity import bind_process
+from topomap.decision.nesting import enclosing, gpus_of
+from topomap.decision.state import read_state
 from topomap.discovery.machine import Machine
-from topomap.health.families import Families
-from topomap.health.processes import UNREADABLE, Process, inspect, require_proc
-from topomap.health.usage import Usage, Use
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import BindError, Notices, listing
 from topomap.placement.memory import memory_nodes
-from topomap.placement.nesting import enclosing, gpus_of
 from topomap.placement.options import DEFAULTS
 from topomap.placement.planner import place
-from topomap.placement.state import read_state
 from topomap.probe.mempolicy import migrate_pages
+from topomap.processes.families import Families
+from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
+from topomap.processes.usage import Usage, Use
 from topomap.sysfs.cgroup import read_cgroup
 from topomap.sysfs.files import Files
 from topomap.sysfs.process import descendants, initial_environment

@@ -4,15 +4,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from topomap.decision.launchers import Rank, read_rank
+from topomap.decision.nesting import enclosing, gpus_of
+from topomap.decision.request import Observation, Request
+from topomap.decision.state import Holder, read_state
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import PlanError
-from topomap.placement.launchers import Rank, read_rank
 from topomap.placement.mapping import Gpus, assign_gpus, needs_size
-from topomap.placement.nesting import enclosing, gpus_of
-from topomap.placement.request import Observation, Request
-from topomap.placement.state import Holder, read_state
 from topomap.vendors import visibility
 
 

@@ -4,33 +4,12 @@ from collections.abc import Iterator
 
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notice, Notices, listing, quoted
-from topomap.model.network import NIC_VARIABLES, Nic
-from topomap.placement.libraries import LIBRARIES, UCX, Library, ucx_has_transport
-from topomap.placement.nics import Network
-from topomap.placement.request import Binding
-
-_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
+from topomap.model.network import Nic
+from topomap.network.libraries import LIBRARIES, UCX, Library, ucx_has_transport
+from topomap.network.nics import Network
 
 
-def with_nics(
-    machine: Machine, network: Network, bindings: list[Binding], is_rank: bool, notices: Notices
-) -> list[Binding]:
-    """`is_rank`: it is one of a launcher's several."""
-    ours = {address for binding in bindings for address in binding.placement.pci}
-    has_peers = is_rank or any(gpu.pci not in ours and not gpu.withheld for gpu in machine.gpus)
-    variables, result = _Variables(machine, network, has_peers, notices), []
-    notices.extend(network.warnings())
-    for binding in bindings:
-        placement = network.give(binding.placement)
-        new = variables.of(placement.nics)
-        kept = {name: value for name, value in binding.exported.items() if name not in _NAMES}
-        gone = dict.fromkeys(binding.exported.keys() - kept)  # an earlier placement's
-        changes = binding.variables | gone | new
-        result.append(binding._replace(placement=placement, variables=changes, exported=kept | new))
-    return result
-
-
-class _Variables:
+class NicVariables:
     def __init__(
         self, machine: Machine, network: Network, has_peers: bool, notices: Notices
     ) -> None:

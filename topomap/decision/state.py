@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from topomap.decision.launchers import launcher_variables
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
-from topomap.placement.launchers import launcher_variables
 from topomap.placement.values import Placement
 from topomap.vendors import visibility
 

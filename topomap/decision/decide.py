@@ -5,27 +5,29 @@
 
 from collections.abc import Mapping
 
-from topomap.discovery.machine import Machine
-from topomap.discovery.selectors import runtime_named, select, targets
-from topomap.model.device import Device
-from topomap.model.errors import Notices, ParseError, PlanError, SelectorError
-from topomap.placement import variables
-from topomap.placement.cautions import (
+from topomap.decision import variables
+from topomap.decision.cautions import (
     binding_warnings,
     mask_warnings,
     rank_warnings,
     remote_warning,
     sharing_warnings,
 )
-from topomap.placement.conflicts import FRAMEWORKS, conflicts, openmp_variables
-from topomap.placement.launchers import Rank
+from topomap.decision.conflicts import FRAMEWORKS, conflicts, openmp_variables
+from topomap.decision.launchers import Rank
+from topomap.decision.plan import network_for, plan_warnings
+from topomap.decision.request import POLICIES, Binding, Decision, Observation, Request
+from topomap.decision.share import Share, in_doubt, is_one_worker, left_alone, own_gpus, own_share
+from topomap.decision.situation import Situation, situation
+from topomap.decision.state import FOLLOW, Holder, State, read_state
+from topomap.discovery.machine import Machine
+from topomap.discovery.selectors import runtime_named, select, targets
+from topomap.model.device import Device
+from topomap.model.errors import Notices, ParseError, PlanError, SelectorError
 from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices, selectors_in
+from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options
-from topomap.placement.planner import network_for, place, plan_warnings
-from topomap.placement.request import POLICIES, Binding, Decision, Observation, Request
-from topomap.placement.share import Share, in_doubt, is_one_worker, left_alone, own_gpus, own_share
-from topomap.placement.situation import Situation, situation
-from topomap.placement.state import FOLLOW, Holder, State, read_state
+from topomap.placement.planner import place
 
 _PLACES = ("OMP_PLACES", "OMP_PROC_BIND")
 _PER_PLACEMENT = ("OMP_NUM_THREADS", *_PLACES, *FRAMEWORKS)
@@ -54,8 +56,6 @@ def decide(machine: Machine, state: Observation, request: Request) -> Decision:
     else:
         where, shares = _shares(machine, state, request, before, warnings)
         if memory:
-            from topomap.placement.memory_choice import with_memory_nodes
-
             placements = (share.placement for share in shares)
             chosen = with_memory_nodes(
                 machine, placements, request.options["memory_nodes"], warnings
@@ -65,10 +65,8 @@ def decide(machine: Machine, state: Observation, request: Request) -> Decision:
         context = machine, state, request, before, where, workers
         bindings = [_binding(*context, share, warnings) for share in shares]
         if network := network_for(machine, request.options):
-            from topomap.placement.nic_variables import with_nics
-
             is_rank = where.rank is not None and where.rank.size != 1
-            bindings = with_nics(machine, network, bindings, is_rank, warnings)
+            bindings = variables.with_nics(machine, network, bindings, is_rank, warnings)
     if request.before_start or bindings[0].holder:  # a data loader need not repeat them
         users = {k: v for k, v in state.env.items() if not before.is_ours(k, state.env)}
         if sets_places := "OMP_PLACES" in bindings[0].exported:
@@ -142,7 +140,7 @@ def _situation(
     machine: Machine, state: Observation, request: Request, before: State, named: list[Device]
 ) -> Situation:
     if request.job:
-        from topomap.placement.following import situation_in
+        from topomap.decision.following import situation_in
 
         return situation_in(machine, state, request.job)
     where = situation(machine, state, request, before.holders, named or None)
@@ -199,7 +197,7 @@ def _resolve(
 def _plan(machine: Machine, request: Request, near: Gpus, where: Situation) -> list[Share]:
     options = request.options
     if request.job:
-        from topomap.placement.following import share_in
+        from topomap.decision.following import share_in
 
         job = request.job._replace(options=options)
         return [Share(share_in(machine, job, near, where), single=False)]

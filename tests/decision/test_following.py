@@ -6,13 +6,13 @@ import random
 import pytest
 
 import topomap
+from tests.decision.test_nesting import Program, shell
 from tests.helpers import SERVER, assert_disjoint
-from tests.placement.test_nesting import Program, shell
 from topomap.binding.follow import decide_job
 from topomap.binding.observe import observe
+from topomap.decision.request import Request
 from topomap.placement.closest import dealt
 from topomap.placement.options import with_defaults
-from topomap.placement.request import Request
 from topomap.testing import build
 
 

@@ -2,14 +2,15 @@
 
 from typing import Final, NamedTuple
 
+from topomap.decision.launchers import Rank
+from topomap.decision.situation import Situation
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
-from topomap.placement.launchers import Rank
+from topomap.placement.closest import closest
 from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices, gpu_groups
 from topomap.placement.options import DEFAULTS, Options
 from topomap.placement.planner import describe, place, threads_within_quota
-from topomap.placement.situation import Situation
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Placement
 
@@ -124,8 +125,6 @@ def by_masks(machine: Machine, options: Options, where: Situation) -> dict[int, 
     """Under `--map closest`, the GPUs of this rank, and of the others if their masks are known."""
     if options["map"] != "closest" or not where.bound or not (me := where.rank):
         return {}
-    from topomap.placement.closest import closest
-
     groups = gpu_groups(machine, chosen_devices(machine, options), me.size, options)
     size = max(me.size or len(groups), me.rank + 1)
     masks = {rank: mask for rank, mask in where.masks.items() if rank < size}

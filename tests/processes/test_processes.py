@@ -10,10 +10,10 @@ import pytest
 
 import topomap
 from tests.helpers import SERVER, TOPOMAP, on_built, shell, two_gpus
-from topomap.health import usage
-from topomap.health.processes import Process
-from topomap.health.sample import Load, explain
 from topomap.model.errors import Notices
+from topomap.processes import usage
+from topomap.processes.sample import Load, explain
+from topomap.processes.survey import Process
 from topomap.testing import build
 
 THREADED = """

@@ -11,8 +11,8 @@ from tests.helpers import assert_disjoint, decided
 from tests.placement.test_guarantees import generate
 from topomap import CpuSet
 from topomap.binding import apply as applying
-from topomap.health.move import new_cpus
-from topomap.health.processes import Process
+from topomap.processes.move import new_cpus
+from topomap.processes.survey import Process
 from topomap.testing import build, stand_in
 
 SERVER = build(threads_per_core=1, gpus=8, opencl=False)

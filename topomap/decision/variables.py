@@ -2,12 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 
+from topomap.decision.request import Binding
+from topomap.decision.share import Share
+from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
 from topomap.model.device import Device
 from topomap.model.drivers import Slot
 from topomap.model.errors import Notices, listing
-from topomap.placement.share import Share
-from topomap.placement.state import PLACEMENT
+from topomap.model.network import NIC_VARIABLES
+from topomap.network.nics import Network
+from topomap.network.variables import NicVariables
 from topomap.placement.values import Placement
 from topomap.vendors.base import Vendor
 
@@ -61,3 +65,24 @@ def _runtime_slots(vendor: Vendor, devices: Sequence[Device]) -> list[Slot]:
             return []
         slots += own
     return list(dict.fromkeys(slots))
+
+
+_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
+
+
+def with_nics(
+    machine: Machine, network: Network, bindings: list[Binding], is_rank: bool, notices: Notices
+) -> list[Binding]:
+    """`is_rank`: it is one of a launcher's several."""
+    ours = {address for binding in bindings for address in binding.placement.pci}
+    has_peers = is_rank or any(gpu.pci not in ours and not gpu.withheld for gpu in machine.gpus)
+    variables, result = NicVariables(machine, network, has_peers, notices), []
+    notices.extend(network.warnings())
+    for binding in bindings:
+        placement = network.give(binding.placement)
+        new = variables.of(placement.nics)
+        kept = {name: value for name, value in binding.exported.items() if name not in _NAMES}
+        gone = dict.fromkeys(binding.exported.keys() - kept)  # an earlier placement's
+        changes = binding.variables | gone | new
+        result.append(binding._replace(placement=placement, variables=changes, exported=kept | new))
+    return result

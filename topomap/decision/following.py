@@ -1,16 +1,16 @@
 """`--follow`: the share of a process that has selected some of its job's GPUs."""
 
+from topomap.decision.job import Job
+from topomap.decision.launchers import Rank, read_rank
+from topomap.decision.request import Observation
+from topomap.decision.situation import Situation
+from topomap.decision.state import read_state
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.placement.closest import dealt
-from topomap.placement.job import Job
-from topomap.placement.launchers import Rank, read_rank
 from topomap.placement.mapping import Gpus, gpu_groups
 from topomap.placement.options import Options
 from topomap.placement.planner import describe, place, threads_within_quota
-from topomap.placement.request import Observation
-from topomap.placement.situation import Situation
-from topomap.placement.state import read_state
 from topomap.placement.values import Placement
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from topomap.decision.launchers import Rank, read_rank
+from topomap.decision.state import Holder
 from topomap.discovery.machine import Machine
 from topomap.model.device import Device
 from topomap.model.errors import ParseError
-from topomap.placement.launchers import Rank, read_rank
 from topomap.placement.mapping import Gpus
-from topomap.placement.state import Holder
 
 
 def gpus_of(machine: Machine, holder: Holder) -> Gpus:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 
+from topomap.decision.conflicts import openmp_binds
+from topomap.decision.request import Binding, Observation, Request
+from topomap.decision.share import by_masks
+from topomap.decision.situation import Situation
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
-from topomap.placement.conflicts import openmp_binds
 from topomap.placement.mapping import chosen_devices, needs_size
 from topomap.placement.options import Options
-from topomap.placement.request import Binding, Observation, Request
-from topomap.placement.share import by_masks
-from topomap.placement.situation import Situation
 from topomap.placement.values import Placement
 
 

@@ -11,16 +11,16 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 from topomap.binding.affinity import thread_masks
+from topomap.decision.launchers import read_rank
+from topomap.decision.state import read_state
 from topomap.discovery.machine import Machine
-from topomap.health.families import Families
-from topomap.health.usage import Usage, Use
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices, ParseError, TopomapError, listing, printable
 from topomap.model.parts import positions
-from topomap.placement.launchers import read_rank
 from topomap.placement.memory import memory_beside, memory_nodes
-from topomap.placement.state import read_state
+from topomap.processes.families import Families
+from topomap.processes.usage import Usage, Use
 from topomap.sysfs.cgroup import read_throttling
 from topomap.sysfs.files import Files
 from topomap.sysfs.process import (

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from topomap.decision.state import FOLLOW
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress, as_address
 from topomap.model.device import Device
 from topomap.model.errors import Notices
-from topomap.placement.state import FOLLOW
 from topomap.sysfs.process import has_hosts_pids, initial_environment, open_files
 from topomap.vendors import visibility_variables
 from topomap.vendors.base import GpuUser

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import psutil
 
-from topomap.health.processes import UNREADABLE, Process
 from topomap.model.errors import listing
+from topomap.processes.survey import UNREADABLE, Process
 from topomap.sysfs.cgroup import read_throttling
 from topomap.sysfs.files import Files
 from topomap.sysfs.process import cgroups_of

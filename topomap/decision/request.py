@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, get_args
 
+from topomap.decision.job import Job
+from topomap.decision.state import Holder
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
-from topomap.placement.job import Job
 from topomap.placement.options import DEFAULTS, Options, Policy
-from topomap.placement.state import Holder
 from topomap.placement.values import Placement
 
 POLICIES = get_args(Policy)

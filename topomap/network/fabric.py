@@ -1,13 +1,12 @@
 """Chooses the one network that a job uses. It is the same for every rank of a machine."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import PlanError, listing, quoted
 from topomap.model.network import HPC, SOCKETS, Nic
-from topomap.placement.libraries import LIBRARIES, matches
-from topomap.placement.state import read_state
+from topomap.network.libraries import LIBRARIES, matches
 
 OTHER_NETWORK, NO_ADDRESS = "on another network", "without an address"
 
@@ -18,12 +17,13 @@ class Fabric:
     def __init__(
         self,
         machine: Machine,
+        users: Mapping[str, str],
         patterns: str | Sequence[str] | None,
         switch_mates: Callable[[Nic], set[PciAddress]],
         gpus: Sequence[PciAddress],
     ) -> None:
-        """`switch_mates` gives the GPUs that are on a NIC's own switch."""
-        self._machine, self.settings = machine, users_settings(machine)
+        """`users` are the user's variables. `switch_mates` gives the GPUs on a NIC's switch."""
+        self._machine, self.settings = machine, _settings(machine, users)
         self.unmatched: list[str] = []  # the patterns that name nothing
         # One without a name stands in only where a partial copy or a container has no names.
         self.every = [nic for nic in machine.bus.nics if nic.is_named] or list(machine.bus.nics)
@@ -145,10 +145,7 @@ def _tier(nic: Nic) -> int:
     return 0 if nic.kind in HPC else 2 if nic.kind == "wireless" else 1
 
 
-def users_settings(machine: Machine) -> dict[str, str]:
+def _settings(machine: Machine, users: Mapping[str, str]) -> dict[str, str]:
     """The libraries' variables that the user set, in the environment or in their files."""
-    env, before, filed = machine.env, read_state(machine.env), machine.hints.settings
-    names = [library.variable for library in LIBRARIES]
-    return {name: filed[name].value for name in names if name in filed} | {
-        name: env[name] for name in names if name in env and not before.is_ours(name, env)
-    }
+    values = {name: setting.value for name, setting in machine.hints.settings.items()} | {**users}
+    return {each.variable: values[each.variable] for each in LIBRARIES if each.variable in values}

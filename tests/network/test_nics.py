@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 import topomap
+from tests.decision.test_nesting import RUN, Program
 from tests.helpers import NODE, decided, hwloc_xml, public_file, shell
-from tests.placement.servers import IDS, Server, b200, dgx_h100
-from tests.placement.test_nesting import RUN, Program
+from tests.network.servers import IDS, Server, b200, dgx_h100
 from topomap.testing import build
 from topomap.testing.processors import link
 

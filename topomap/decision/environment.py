@@ -1,0 +1,16 @@
+"""A process's variables, and whose each one is: topomap's or the user's."""
+
+from collections.abc import Mapping
+
+from topomap.decision.state import read_state
+
+
+class Environment:
+    """topomap may replace what it exported itself. What the user set stays."""
+
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self.variables, self.state = variables, read_state(variables)
+        # A variable that has changed since topomap exported it has become the user's.
+        exported = self.state.exported.items()
+        self.ours = {name: value for name, value in exported if variables.get(name) == value}
+        self.users = {name: value for name, value in variables.items() if name not in self.ours}

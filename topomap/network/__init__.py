@@ -1,0 +1,1 @@
+"""Which NICs each worker gets, and what their libraries are told."""
