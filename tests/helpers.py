@@ -13,6 +13,7 @@ import pytest
 import topomap
 from topomap.binding.observe import observe
 from topomap.decision.decide import decide
+from topomap.decision.following import decide_job
 from topomap.decision.request import Request
 from topomap.exports import export
 from topomap.placement.options import OPTIONS, with_defaults
@@ -59,11 +60,12 @@ def numbered(machine):
     return [d.name[4:] for d in sorted(devices, key=lambda d: int(d.runtime_name.split(":")[1]))]
 
 
-def decided(machine, observed=None, **request):
+def decided(machine, observed=None, follow=False, **request):
     """The decision for a process on a machine. `observed` changes what is seen of the process."""
     options = with_defaults({k: request.pop(k) for k in OPTIONS.keys() & request}, "decided")
-    state = observe(machine)._replace(**observed or {})
-    return decide(machine, state, Request(options=options, **request))
+    seen = observe(machine, before_start=request.pop("before_start", False))
+    seen, request = seen._replace(**observed or {}), Request(options=options, **request)
+    return decide_job(machine, seen, request, "hook") if follow else decide(machine, seen, request)
 
 
 def hwloc_xml(machine):

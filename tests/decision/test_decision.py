@@ -97,4 +97,4 @@ def test_what_is_wrong_with_the_gpus_concerns_only_a_placement_near_them():
 def test_a_wrong_name_is_an_error_even_beside_an_uncertain_one():
     machine = SERVER_OF_8.load(env={"CUDA_VISIBLE_DEVICES": "MIG-1234"})
     with pytest.raises(topomap.SelectorError, match="bogus"):
-        decided(machine, devices="cuda:0,bogus", starts_workers=True)
+        decided(machine, devices="cuda:0,bogus", role="workers")

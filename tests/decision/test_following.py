@@ -5,37 +5,28 @@ import random
 
 import pytest
 
-import topomap
 from tests.decision.test_nesting import Program, shell
 from tests.helpers import SERVER, assert_disjoint
-from topomap.binding.follow import decide_job
-from topomap.binding.observe import observe
-from topomap.decision.request import Request
+from topomap.decision.environment import Environment
+from topomap.decision.following import follower
 from topomap.placement.closest import dealt
-from topomap.placement.options import with_defaults
 from topomap.testing import build
 
 
 class Followed(Program):
-    def __init__(self, parent, memory=None, **options):
+    def __init__(self, parent, observed=None, **request):
         super().__init__(parent.machine, parent.env)
-        request = Request(options=with_defaults(options, ""), memory=memory, before_start=True)
-        machine = topomap.Machine(self.machine.source._replace(env=self.env))
-        self.decision, self.job = decide_job(machine, observe(machine), request)
-        self.bind()
-
-    def decide(self, observed=None, **request):
-        return self.decision
+        self.bind(observed, follow=True, before_start=True, **request)
 
     def selects(self, *gpus, process=None):
-        near = tuple(f"gpu:{gpu}" for gpu in gpus)
-        request = {"near": near, "job": self.job, "memory": self.job.memory, **self.job.options}
-        return (process or self.child()).bind(**request)
+        process = process or self.child()
+        request = follower(Environment(self.env).job, (f"gpu:{gpu}" for gpu in gpus))._asdict()
+        return process.bind(**request.pop("options"), **request)
 
 
 def test_the_job_keeps_its_cores_and_gets_no_thread_count():
     job = Followed(shell(CUDA_VISIBLE_DEVICES="5"), cores_per_worker=2, memory="bind", nic=True)
-    assert (job.cpus, job.decision.bindings[0].memory) == ("16-31", None)
+    assert (job.cpus, job.binding.memory) == ("16-31", None)
     assert job.env["TLLM_NUMA_AWARE_WORKER_AFFINITY"] == "0"
     worker = job.selects(5)
     assert (worker.cpus, worker.env["TOPOMAP_NIC"]) == ("16-17", "mlx5_2")

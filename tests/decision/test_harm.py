@@ -14,7 +14,7 @@ SLURM = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_STEP_ID"
 
 
 def one(machine, **request):
-    (binding,), warnings = decided(machine, **request)
+    (binding,), warnings, _ = decided(machine, **request)
     return binding, [warning.code for warning in warnings]
 
 
@@ -24,7 +24,7 @@ def test_one_near_core_does_not_starve_the_job(cli):
     assert (str(job.placement.cpus), job.placement.fit, warnings) == ("0-64", "remote", ["remote"])
     assert [worker.threads for worker in topomap.plan(machine)] == [17, 16, 16, 16]
     assert [(f.code, f.severity) for f in report(machine)[0]] == [("cpuset-tight", "info")]
-    assert len(list(decided(machine, starts_workers=True).warnings)) == 1
+    assert len(list(decided(machine, role="workers").warnings)) == 1
 
 
 def test_a_rank_that_sees_only_its_own_gpu_has_a_floor_too():
@@ -97,12 +97,12 @@ def test_strict_fails_on_a_remote_placement_that_no_option_asked_for(cli, allowe
     [
         ({"near": "cpu:5", "rank": 1, "size": 8}, ["5"]),
         ({"near": "cpu:133", "smt": False}, ["133"]),
-        ({"near": "core:5", "starts_workers": True, "size": 3}, ["5", "5", "133"]),
-        ({"devices": "cpu:5,l3:0", "starts_workers": True, "smt": False}, ["5", "0-4,6-7"]),
+        ({"near": "core:5", "role": "workers", "size": 3}, ["5", "5", "133"]),
+        ({"devices": "cpu:5,l3:0", "role": "workers", "smt": False}, ["5", "0-4,6-7"]),
     ],
 )
 def test_a_set_of_cpus_is_never_left(request_, expected):
-    bindings, warnings = decided(topomap.load(SERVER), **request_)
+    bindings, warnings, _ = decided(topomap.load(SERVER), **request_)
     assert ([str(b.placement.cpus) for b in bindings], list(warnings)) == (expected, [])
 
 
@@ -190,8 +190,8 @@ def test_the_advice_is_for_the_launcher_that_started_the_rank(env, advice):
 )
 def test_a_variable_that_undoes_the_placement_is_named_and_kept(cli, name, harmless, harmful):
     assert one(SMALL.load(env={name: harmless}), near="gpu:0", before_start=True)[1] == []
-    bindings, warnings = decided(
-        SMALL.load(env={name: harmful}), starts_workers=True, before_start=True
+    bindings, warnings, _ = decided(
+        SMALL.load(env={name: harmful}), role="workers", before_start=True
     )
     assert [name in warning.message for warning in warnings] == [True]
     assert all(name not in binding.variables for binding in bindings)
@@ -209,7 +209,7 @@ def test_advice_passes_strict(cli):
         ({}, False),
         ({"slice": True}, True),
         ({"near": "gpu:0"}, True),
-        ({"starts_workers": True}, True),
+        ({"role": "workers"}, True),
     ],
 )
 def test_a_frameworks_rebinding_is_left_on_only_around_a_whole_job(request_, turned_off):

@@ -10,8 +10,8 @@ import topomap
 from tests.helpers import assert_disjoint, decided
 from tests.placement.test_guarantees import generate
 from topomap import CpuSet
-from topomap.binding import apply as applying
-from topomap.processes.move import new_cpus
+from topomap.binding.commit import Commit
+from topomap.decision.moves import new_cpus
 from topomap.processes.survey import Process
 from topomap.testing import build, stand_in
 
@@ -36,11 +36,11 @@ class Program:
         return decided(machine, {"pid": self.pid} | (observed or {}), **request)
 
     def bind(self, observed=None, **request):
-        (binding,), self.warnings = self.decide(observed, **request)
+        (binding,), self.warnings, _ = self.decide(observed, **request)
         with mock.patch.dict(os.environ, self.env, clear=True), stand_in(self.machine):
             os.environ.update(self.env)
-            self.placement = applying.apply(binding, applying.APPLIER)[0]
-            self.env = dict(os.environ)
+            self.placement = Commit(binding).keep().placement
+            self.env, self.binding = dict(os.environ), binding
         self.cpus = str(self.placement.cpus)
         return self
 
@@ -99,7 +99,7 @@ def test_a_ranks_data_loader(request_, expected):
 
 
 def test_a_pool_divides_its_ranks_share():
-    bindings = rank_5().decide(starts_workers=True, size=2, **RUN).bindings
+    bindings = rank_5().decide(role="workers", size=2, **RUN).bindings
     assert [(str(b.placement.cpus), b.placement.devices) for b in bindings] == [
         ("20-21", ("gpu:5",)),
         ("22-23", ("gpu:5",)),
@@ -115,13 +115,13 @@ def test_peers():
     first = shell().bind(rank=0, size=8)
     assert first.child().bind(rank=5, size=8).cpus == first.rank(5, 8).bind().cpus == "20-23"
     assert first.child().bind(rank=1, size=2).cpus == "2-3"
-    assert len(first.decide(starts_workers=True, **RUN).bindings) == 8
+    assert len(first.decide(role="workers", **RUN).bindings) == 8
 
 
 def test_only_a_rank_0_has_peers():
     second = shell(CUDA_VISIBLE_DEVICES="0,4").bind(rank=1, size=2)
     assert second.child().bind(rank=0, size=2).cpus == "16-23"
-    pool = second.decide(starts_workers=True, size=2, **RUN).bindings
+    pool = second.decide(role="workers", size=2, **RUN).bindings
     assert [str(each.placement.cpus) for each in pool] == ["16-23", "24-31"]
 
 
@@ -165,7 +165,7 @@ def test_a_whole_jobs_placement_confines_nothing():
 def test_topomap_replaces_its_own_thread_count_and_keeps_the_users():
     outer = shell().bind(near="numa:0", **RUN)
     assert outer.env["OMP_NUM_THREADS"] == "16"
-    assert outer.decide(starts_workers=True, **RUN).bindings[0].variables["OMP_NUM_THREADS"] == "4"
+    assert outer.decide(role="workers", **RUN).bindings[0].variables["OMP_NUM_THREADS"] == "4"
     assert outer.rank(1, 8).bind().env["OMP_NUM_THREADS"] == "4"
     assert "OMP_NUM_THREADS" not in outer.child().bind(smt=False, **RUN).env
     assert outer.rank(1, 8).child(OMP_NUM_THREADS="3").bind(**RUN).env["OMP_NUM_THREADS"] == "3"

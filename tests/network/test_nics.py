@@ -22,7 +22,7 @@ def chosen(machine, **options):
 
 def exported(machine, **request):
     """Each worker's variables, and the warnings' codes."""
-    bindings, warnings = decided(machine, **{"nic": True, "starts_workers": True} | request)
+    bindings, warnings, _ = decided(machine, **{"nic": True, "role": "workers"} | request)
     prefixes = ("NCCL_", "UCX_", "FI_", "TOPOMAP_NIC")
     values = [{k: v for k, v in b.variables.items() if k.startswith(prefixes)} for b in bindings]
     return values, [warning.code for warning in warnings]
@@ -57,7 +57,7 @@ def test_only_the_gpus_own_rails(server):
     listed = "=" + ",".join(RAILS)
     assert workers == [{"TOPOMAP_NIC": r, NCCL: listed, UCX: f"{r}:1"} for r in RAILS]
     assert not warnings
-    (job,), _ = exported(server().load(), starts_workers=False)
+    (job,), _ = exported(server().load(), role="process")
     assert job["TOPOMAP_NIC"] == ",".join(RAILS)
 
 
@@ -170,7 +170,7 @@ def test_keeping_nccl_from_infiniband_does_not_keep_ucx_from_it():
 
 def test_ranks_with_a_ucx_device_each_get_no_list():
     machine = dgx_h100().load(LOCAL_RANK="1", LOCAL_WORLD_SIZE="8", UCX_NET_DEVICES="rail1:1")
-    workers, warnings = exported(machine, starts_workers=False)
+    workers, warnings = exported(machine, role="process")
     assert (workers, warnings) == ([{"TOPOMAP_NIC": "rail1"}], ["nic-variable-unset"])
 
 
@@ -269,7 +269,7 @@ def test_guarantees(seed, tmp_path):
     for rank, expected in enumerate(workers):
         env = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(size)}
         for visible in ({}, {"CUDA_VISIBLE_DEVICES": str(rank % gpus)}):
-            assert exported(server.load(**env, **visible), starts_workers=False)[0] == [expected]
+            assert exported(server.load(**env, **visible), role="process")[0] == [expected]
     if seed < 15:
         topomap.record(tmp_path / "r.tar.gz", server.load())
         assert exported(topomap.load(tmp_path / "r.tar.gz"), size=size)[0] == workers
@@ -283,7 +283,7 @@ def test_real_ucx_takes_what_is_exported():
         for n in 0 1; do ip address add 192.0.2.1$n/28 dev near$n; ip link set near$n up; done
         timeout 20 sh -c 'while grep -qv up /sys/class/net/near?/operstate; do sleep 0.1; done'
         ucx_info -p -u t"""
-    workers = exported(server.load())[0] + exported(server.load(), starts_workers=False)[0]
+    workers = exported(server.load())[0] + exported(server.load(), role="process")[0]
     for env, expected in zip(workers, (["near0"], ["near1"], ["near0", "near1"]), strict=True):
         result = shell("unshare", "-rnm", "sh", "-c", script, env=env)
         assert sorted(word[4:] for word in result.stdout.split() if word[:4] == "tcp/") == expected
@@ -314,7 +314,7 @@ def test_a_value_meant_for_ucx_never_narrows_nccl_unnoticed():
     workers, warnings = exported(machine)
     assert (workers[0][NCCL], warnings) == ("=rail1", ["nic-slow"])
     # A shell loop may give each GPU's process a value of its own.
-    alone = exported(machine, starts_workers=False, near="gpu:1")
+    alone = exported(machine, role="process", near="gpu:1")
     assert alone == ([{"TOPOMAP_NIC": "rail1"}], ["nic-variable-unset"])
 
 

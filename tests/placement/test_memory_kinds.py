@@ -23,7 +23,7 @@ def tiered(speeds=(100_000, 400_000, 20_000)):
 
 
 def memory(machine, **request):
-    bindings, warnings = decided(machine, **request)
+    bindings, warnings, _ = decided(machine, **request)
     return [(b.memory, *b.placement.memory_nodes) for b in bindings], [w.code for w in warnings]
 
 
@@ -31,7 +31,7 @@ def test_each_worker_binds_its_own_hbm(tmp_path):
     machine = topomap.load(public_file(XEON_MAX))
     (tmp_path / "copy.xml").write_text(hwloc_xml(machine))
     for each in (machine, topomap.load(tmp_path / "copy.xml")):
-        found = memory(each, starts_workers=True, size=8, memory="bind", memory_nodes="fast")
+        found = memory(each, role="workers", size=8, memory="bind", memory_nodes="fast")
         assert found == ([("bind", node) for node in range(8, 16)], [])
     assert memory(machine, near="numa:8", memory="bind") == ([("bind", 8)], [])
     assert memory(machine, near="numa:8-9", memory="bind") == ([("bind", 8, 9)], [])
@@ -53,7 +53,7 @@ def test_fast_goes_by_firmwares_bandwidth(speeds, node, warnings, tmp_path):
     topomap.record(tmp_path / "r.tar.gz", machine)
     (tmp_path / "r.xml").write_text(hwloc_xml(machine))
     for each in (machine, topomap.load(tmp_path / "r.tar.gz"), topomap.load(tmp_path / "r.xml")):
-        found = memory(each, starts_workers=True, memory_nodes=" Fast")
+        found = memory(each, role="workers", memory_nodes=" Fast")
         assert found == ([("preferred", node), ("preferred", 1)], warnings)
 
 

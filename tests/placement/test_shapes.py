@@ -107,7 +107,7 @@ def test_widening_on_juwels():
     assert cpus(wide) == ["12-23", "0-11", "36-47", "24-35"]
     assert all(a.cpus < b.cpus and b.fit == "package" for a, b in zip(plain, wide, strict=True))
     assert wide[0].memory_nodes == (2, 3) and wide[0].threads == 12
-    assert not list(decided(site(JUWELS), starts_workers=True, widen="package", size=48).warnings)
+    assert not list(decided(site(JUWELS), role="workers", widen="package", size=48).warnings)
     eight = topomap.plan(site(JUWELS), smt=False, widen="package", cores_per_worker=8)
     assert cpus(eight) == ["12-13,18-23", "0-1,6-11", "36-37,42-47", "24-25,30-35"]
     assert cpus(topomap.plan(site(JUWELS), devices="numa:1", smt=False, widen="package")) == [
@@ -120,7 +120,7 @@ def test_ranks_that_see_one_gpu_widen_into_their_own_part():
         alone = {"CUDA_VISIBLE_DEVICES": str(rank), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         task = {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": "4"}
         for env, options in ((alone | task, {}), (alone, {"slice": True})):
-            (binding,), warnings = decided(site(JUWELS, env=env), widen="package", **options)
+            (binding,), warnings, _ = decided(site(JUWELS, env=env), widen="package", **options)
             assert (binding.placement.cpus, list(warnings)) == (expected.cpus, [])
 
 
@@ -261,7 +261,7 @@ def test_the_guarantees_hold_under_the_options(seed):
             assert all(core & used for core in cores if core <= package)
     if machine.catalog.visible and size > 1:  # ranks that decide alone
         for rank, worker in enumerate(wide):
-            (alone,), _ = decided(machine, rank=rank, size=size, widen="package", **options)
+            (alone,), *_ = decided(machine, rank=rank, size=size, widen="package", **options)
             assert alone.placement == worker
     each = rng.randint(2, 4)
     for widen in (None, "package") if size * each <= len(cores) else ():

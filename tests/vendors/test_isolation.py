@@ -54,8 +54,8 @@ def test_isolation_reads_back(seed):
     each = (
         1 if machine.gpus[0].uuid and machine.catalog.visible[0].parent else rng.randint(1, count)
     )
-    request = {"starts_workers": True, "size": rng.randint(1, 4), "gpus_per_worker": each}
-    bindings, warnings = decided(machine, isolate=True, **request)
+    request = {"role": "workers", "size": rng.randint(1, 4), "gpus_per_worker": each}
+    bindings, warnings, _ = decided(machine, isolate=True, **request)
     assert "not-isolated" not in [warning.code for warning in warnings]
     for placement, _, variables, *_ in bindings:
         after = built.load(env=env | variables)
@@ -70,7 +70,7 @@ def test_isolation_reads_back(seed):
 
 
 def isolated(built, env=None, **request):
-    bindings, warnings = decided(built.load(env=env), isolate=True, **request)
+    bindings, warnings, _ = decided(built.load(env=env), isolate=True, **request)
     lists = [b.variables.get("CUDA_VISIBLE_DEVICES") for b in bindings]
     return lists, [b.binds for b in bindings], "not-isolated" in [w.code for w in warnings]
 
@@ -81,13 +81,13 @@ def mixed():
 
 def test_where_the_order_is_uncertain_workers_get_uuids_and_can_be_pinned():
     uuids = [gpu.uuid for gpu in mixed().load().gpus]
-    assert isolated(mixed(), starts_workers=True) == (uuids, [True] * 3, False)
+    assert isolated(mixed(), role="workers") == (uuids, [True] * 3, False)
     assert isolated(mixed(), near="gpu:2") == (uuids[2:], [True], False)
 
 
 def test_where_the_set_is_uncertain_workers_get_the_users_own_entries():
     env = {"CUDA_VISIBLE_DEVICES": "2,0"}
-    assert isolated(mixed(), env, starts_workers=True) == (["2", "0"], [False] * 2, False)
+    assert isolated(mixed(), env, role="workers") == (["2", "0"], [False] * 2, False)
 
 
 def test_nothing_is_exported_on_a_guess():
@@ -146,6 +146,6 @@ def test_mig_instances_that_cuda_does_not_list_go_by_uuid(listed):
     answers = (nvml, cuda._replace(data=cuda.data[:listed])) if listed else (nvml,)
     machine = topomap.Machine(source._replace(answers=answers))
     instances = [device for device in machine.devices if device.parent]
-    request = {"starts_workers": True, "devices": instances if listed else None}
+    request = {"role": "workers", "devices": instances if listed else None}
     bindings = decided(machine, isolate=True, **request).bindings
     assert [b.variables["CUDA_VISIBLE_DEVICES"] for b in bindings] == [d.uuid for d in instances]

@@ -1,21 +1,16 @@
-"""Applies a decision to this process."""
+"""The calls that change this process."""
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from topomap.binding import affinity
 from topomap.binding.memory import policy_restorer, set_memory_policy
-from topomap.binding.observe import openmp_libraries
-from topomap.decision.launchers import launcher_variables
-from topomap.decision.request import Binding, Decision
-from topomap.decision.state import State, state_variables
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import current_cpus
-from topomap.model.errors import BindError, Notice, Notices
+from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
-from topomap.vendors import visibility
 
 
 class Applier:
@@ -61,49 +56,9 @@ class Applier:
 APPLIER = Applier()
 
 
-def apply(binding: Binding, applier: Applier) -> tuple[Placement, Notices]:
-    """Bind this process and export its variables."""
-    placement, notices = binding.placement, Notices()
-    if binding.binds:
-        placement = applier.bind(placement, notices)
-    if binding.memory:
-        applier.set_policy(binding.memory, placement, notices)
-    places = binding.variables.get("OMP_PLACES")
-    if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
-        message = "OpenMP has loaded, and read its variables, so its threads get no cores of their"
-        notices.add("omp-unset", f"{message} own; pin before that, or use `topomap run --omp`")
-    applier.export(binding.variables)
-    launcher, holders = launcher_variables(os.environ), binding.enclosing
-    if binding.holder and placement.applied:
-        holders = (binding.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
-    worker = launcher | visibility(os.environ)
-    state = State(placement, worker, os.getpid(), holders, binding.exported)
-    applier.export(state_variables(state, binding.found))
-    return placement, notices
-
-
-def try_policy(decision: Decision, applier: Applier) -> Decision:
-    """Try the workers' memory policy here, so that a refusal is one warning and not one each."""
-    first, warnings = decision.bindings[0], Notices(decision.warnings)
-    if not first.memory:
-        return decision
-    restore = applier.save_policy()
-    accepted = applier.set_policy(first.memory, first.placement, warnings)
-    restore()
-    if accepted:
-        return decision
-    return Decision([binding._replace(memory=None) for binding in decision.bindings], warnings)
-
-
 def change_environment(changes: Mapping[str, str | None]) -> None:
     for name, value in changes.items():
         if value is None:
             os.environ.pop(name, None)
         else:
             os.environ[name] = value
-
-
-def raise_warnings(notices: Iterable[Notice]) -> None:
-    """What `strict` means: a warning is an error, unless it is only advice."""
-    if messages := [notice.message for notice in Notices(notices).faults]:
-        raise BindError("; ".join(messages))

@@ -4,18 +4,15 @@ import contextlib
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
 from topomap.decision import state
 from topomap.decision.conflicts import openmp_binds
-from topomap.decision.decide import is_disabled
 from topomap.decision.launchers import Launcher, read_rank
 from topomap.decision.request import Observation
-from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, current_cpus, starting_cpus
 from topomap.model.cpuset import CpuSet
-from topomap.model.errors import FormatError, Notices, ParseError
+from topomap.model.errors import ParseError
 from topomap.placement.values import Placement
 from topomap.sysfs.process import children_by_parent, has_own_proc, initial_environment, parent_of
 
@@ -28,15 +25,15 @@ def current_placement() -> Placement | None:
     return held.placement if held.same_rank(env) and (is_ours or held.same_gpus(env)) else None
 
 
-def observe(machine: Machine, *, siblings: bool = False) -> Observation:
+def observe(machine: Machine, *, before_start: bool = False, siblings: bool = False) -> Observation:
     """For a recording, the process that it describes: nothing of this host counts."""
     if not machine.is_live:
-        # Its mask is taken to be the one that topomap last applied, if its variables name one.
+        # The mask is taken to be the one that topomap last applied, if the variables name one.
         holders, found = state.read_state(machine.env).holders, machine.allowed_cpus
         mask = (
             holders[0].cpus if holders and holders[0].cpus <= machine.source.cgroup_cpus else found
         )
-        return Observation(machine.env, mask, found, os.getpid())
+        return Observation(machine.env, mask, found, os.getpid(), before_start)
     # The process may have been bound since the machine was loaded.
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
     env = {name: value for name, value in machine.env.items() if name not in ours}
@@ -44,7 +41,7 @@ def observe(machine: Machine, *, siblings: bool = False) -> Observation:
     mask, found = current_cpus(), machine.allowed_cpus
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
-    seen = Observation(env, mask, found, os.getpid(), has_own_proc(), bool(before))
+    seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))
     return _with_launcher(seen, siblings)
 
 
@@ -113,17 +110,3 @@ def _places(library: str) -> Iterator[CpuSet]:
         members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
         openmp.omp_get_place_proc_ids(place, members)
         yield CpuSet(members)
-
-
-def load_for_binding(**options: Any) -> tuple[Machine, Notices]:
-    """`load`, except that a bad TOPOMAP_ variable costs a warning and not the job."""
-    notices = Notices()
-    try:
-        return load(**options), notices
-    except (FormatError, ParseError) as error:
-        ignored = dict.fromkeys(("TOPOMAP_LOCALITY", "TOPOMAP_DRIVER_TIMEOUT"))
-        options["env"] = ignored | (options.get("env") or {})
-        machine = load(**options)
-        if not is_disabled(machine.env):
-            notices.add("variable-ignored", f"a TOPOMAP_ variable is ignored: {error}")
-        return machine, notices

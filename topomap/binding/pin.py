@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Unpack
 
-from topomap.binding import apply as applying
-from topomap.binding.apply import apply, raise_warnings
-from topomap.binding.observe import load_for_binding, observe
-from topomap.binding.undo import Undo, lock
-from topomap.decision.decide import decide
+from topomap.binding.commit import Commit, lock, warn
+from topomap.binding.prepare import load_for_binding, prepare
+from topomap.binding.targets import selectors_for
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
-from topomap.model.device import Device
-from topomap.model.errors import (
-    BindError,
-    Notice,
-    Notices,
-    PlanError,
-    TopomapWarning,
-)
+from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import Options, Policy, check_count, with_defaults
 from topomap.placement.values import Placement
 
@@ -55,58 +45,31 @@ def pin(device: Target | None = None, **options: Unpack[PinOptions]) -> Placemen
 
     The result's `applied` says whether the process was bound.
     """
-    placement, undo = _pin("pin", device, dict(options), 3)
-    undo.forget()
-    return placement
+    commit, notices = _pin("pin", device, dict(options))
+    with commit:  # A warning that the program has made an error undoes the binding.
+        warn(notices, 3)
+        return commit.keep().placement
 
 
 @contextlib.contextmanager
 def pinned(device: Target | None = None, **options: Unpack[PinOptions]) -> Iterator[Placement]:
     """As `pin`, but masks, memory policy and variables are put back on leaving the block."""
-    placement, undo = _pin("pinned", device, dict(options), 4)
-    try:
-        yield placement
-    finally:
-        undo()
+    commit, notices = _pin("pinned", device, dict(options))
+    with commit:
+        warn(notices, 4)
+        yield commit.placement
 
 
-def _pin(
-    caller: str, device: Target | None, given: dict[str, Any], depth: int
-) -> tuple[Placement, Undo]:
+def _pin(caller: str, device: Target | None, given: dict[str, Any]) -> tuple[Commit, Notices]:
     machine, strict = given.pop("machine", None), given.pop("strict", False)
-    request, applier = _request(caller, given), applying.APPLIER
-    with lock, contextlib.ExitStack() as on_failure:
+    request = _request(caller, given)
+    with lock:
         machine, notices = (machine, Notices()) if machine else load_for_binding()
-        if isinstance(device, str | Device | None):
-            request = request._replace(near=device)
-        else:
-            from topomap.binding.targets import selectors_for
-
-            request = request._replace(near=selectors_for(machine, device) or None)
-        seen = observe(machine, siblings=request.options["map"] == "closest")
-        (binding,), warnings = decide(machine, seen, request)
-        notices.extend(warnings)
-        try:
-            applier.check(machine)
-        except BindError as error:
-            if not machine.is_live:
-                raise
-            notices = Notices([Notice("bind-failed", str(error))])
-            binding = binding._replace(binds=False, memory=None)
-        if strict:
-            raise_warnings(notices)
-        on_failure.callback(undo := Undo(binding, applier))
-        placement, failures = apply(binding, applier)
-        if strict:
-            raise_warnings(failures)
-        warn(Notices(notices, failures), depth + 1)
-        on_failure.pop_all()
-    return placement, undo
-
-
-def warn(notices: Notices, depth: int) -> None:
-    for notice in notices:
-        warnings.warn(notice.message, TopomapWarning, stacklevel=depth)
+        is_plain = isinstance(device, str | None)
+        near: Any = device if is_plain else selectors_for(machine, device) or None
+        decision = prepare(machine, request._replace(near=near), notices, strict=strict)
+        commit = Commit(decision.bindings[0], strict)
+    return commit, Notices(decision.warnings, commit.warnings)
 
 
 def _request(caller: str, given: dict[str, Any]) -> Request:
@@ -118,4 +81,4 @@ def _request(caller: str, given: dict[str, Any]) -> Request:
     check_count("size", size)
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < (size or rank + 1)):
         raise PlanError(f"rank must be from 0 to {size - 1 if size else 'size - 1'}, not {rank!r}")
-    return Request(None, with_defaults(given, caller), rank, size, memory=memory, rebind=rebind)
+    return Request("process", None, with_defaults(given, caller), rank, size, memory, rebind)

@@ -11,10 +11,9 @@ from multiprocessing.context import BaseContext
 from typing import Any, TypeVar, Unpack
 
 from topomap.binding import apply as applying
-from topomap.binding.apply import Applier, apply, raise_warnings, try_policy
-from topomap.binding.observe import load_for_binding, observe
-from topomap.binding.pin import warn
-from topomap.decision.decide import decide
+from topomap.binding.apply import Applier
+from topomap.binding.commit import Commit, raise_faults, warn
+from topomap.binding.prepare import load_for_binding, prepare
 from topomap.decision.request import Binding, Request
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notice, Notices, PlanError
@@ -56,20 +55,16 @@ class WorkerPool(ProcessPoolExecutor):
             raise PlanError(f"workers={workers} and max_workers={max_workers} disagree")
         workers = max_workers if workers is None else workers
         settings = with_defaults(options, "WorkerPool")
-        request = Request(None, settings, None, workers, True, memory, rebind, isolate, True)
+        request = Request("workers", None, settings, None, workers, memory, rebind, isolate)
         machine, notices = (machine, Notices()) if machine else load_for_binding()
-        (applier := applying.APPLIER).check(machine)
-        bindings, warnings = try_policy(decide(machine, observe(machine), request), applier)
-        notices.extend(warnings)
-        if strict:
-            raise_warnings(notices)
+        bindings, notices, _ = prepare(machine, request, notices, before_start=True, strict=strict)
         if not isinstance(mp_context, BaseContext):
             default = None if max_tasks_per_child is None else "spawn"  # as in the base class
             mp_context = multiprocessing.get_context(mp_context or default)
         self._size, self._lock = len(bindings), threading.Lock()
         self._rounds = _Rounds(mp_context, self._size)
         owners = mp_context.Array("q", self._size)
-        arguments = bindings, applier, owners, self._rounds, initializer, initargs
+        arguments = bindings, applying.APPLIER, owners, self._rounds, initializer, initargs
         super().__init__(
             self._size, mp_context, _start, arguments, max_tasks_per_child=max_tasks_per_child
         )
@@ -80,7 +75,7 @@ class WorkerPool(ProcessPoolExecutor):
             reports = self.broadcast(_report)  # starts every worker now
             notices.extend(notice for _, theirs in reports for notice in theirs)
             if strict:
-                raise_warnings(notices)
+                raise_faults(notices)
             warn(notices, 3)
         except BaseException:
             self.shutdown(cancel_futures=True)
@@ -158,7 +153,8 @@ def _start(
         rank = next(rank for rank, pid in enumerate(owners) if not _is_running(pid))
         owners[rank] = os.getpid()
     _Worker.rounds = rounds
-    _Worker.placement, _Worker.notices = apply(bindings[rank], applier)
+    commit = Commit(bindings[rank], applier=applier).keep()
+    _Worker.placement, _Worker.notices = commit.placement, commit.warnings
     if initializer:
         initializer(*initargs)
 

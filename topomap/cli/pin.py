@@ -8,7 +8,7 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
-from topomap.decision.decide import is_disabled
+from topomap.decision.environment import is_disabled
 from topomap.discovery.selectors import targets
 from topomap.discovery.warnings import warnings_for
 from topomap.processes.move import Move, move

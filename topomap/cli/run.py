@@ -12,13 +12,14 @@ examples:
 """
 
 import argparse
-from collections.abc import Callable
 from functools import partial
 
 from topomap.binding import apply as applying
-from topomap.binding.apply import apply, change_environment, raise_warnings, try_policy
+from topomap.binding.apply import change_environment
+from topomap.binding.commit import Commit
 from topomap.binding.launch import CannotRun, become, find_program, restore_locale
-from topomap.binding.observe import load_for_binding, observe
+from topomap.binding.picked import picked_job
+from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
     Parser,
     UsageError,
@@ -32,12 +33,11 @@ from topomap.cli.common import (
     warn,
     word,
 )
-from topomap.decision.decide import decide
-from topomap.decision.request import POLICIES, Binding, Decision, Observation, Request
+from topomap.decision.request import POLICIES, Binding, Decision, Request
 from topomap.decision.state import FOLLOW
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
-from topomap.model.errors import BindError, Notices
+from topomap.model.errors import BindError
 from topomap.placement.values import Placement
 
 _ISOLATED = (
@@ -82,70 +82,51 @@ def main(args: argparse.Namespace) -> int:
     if args.wait and not args.pick:
         raise UsageError("--wait goes with --pick")
     machine, notices = load_for_binding(**load_options(args))
-    if not args.dry_run:
-        applying.APPLIER.check(machine)
     starts_workers = bool(args.per_gpu or args.workers)
     request = Request(
+        "workers" if starts_workers else "process",
         ",".join(args.near or ()) or None,
         plan_options(args),
-        None,
-        args.workers,
-        starts_workers,
-        args.memory,
+        size=args.workers,
+        memory=args.memory,
+        rebind=args.rebind,
+        isolate=args.isolate,
+        exports_ranks=starts_workers,
     )
-    request = request._replace(rebind=args.rebind, isolate=args.isolate, before_start=True)
+    how = {
+        "before_start": True,
+        "follow": args.follow,
+        "strict": args.strict,
+        "dry_run": args.dry_run,
+    }
     if not args.pick:
-        return _run(
-            machine, observe(machine, siblings=args.map == "closest"), request, args, notices
-        )
-    from topomap.binding.picked import picked_job
-
-    if not args.dry_run:
-        _find(args)  # before any waiting
+        return _run(machine, prepare(machine, request, notices, **how), args)
+    if not args.dry_run:  # before any waiting
+        applying.APPLIER.check(machine)
+        _find(args)
     wait = None if args.dry_run else args.wait or 0
-    with picked_job(machine, request, notices, wait, complain) as job:
-        return _run(job.machine, job.state, job.request, args, notices, job.complete)
+    with picked_job(machine, request, notices, wait, complain, **how) as decision:
+        return _run(machine, decision, args)
 
 
-def _run(
-    machine: Machine,
-    state: Observation,
-    request: Request,
-    args: argparse.Namespace,
-    notices: Notices,
-    complete: Callable[[Decision], Decision] = lambda decision: decision,
-) -> int:
-    starts_workers, shares = request.starts_workers, list[Placement]()
-    if args.follow:
-        from topomap.binding.follow import decide_job
-        from topomap.decision.following import shares_of
-
-        decision, job = decide_job(machine, state, request)
-        shares += shares_of(machine, state, job) if args.dry_run or args.verbose else ()
-    else:
-        decision = decide(machine, state, request)
-    decision = complete(decision)
-    if starts_workers and machine.is_live:
-        decision = try_policy(decision, applying.APPLIER)
-    bindings = _with_ranks(decision.bindings) if starts_workers else decision.bindings
-    notices.extend(decision.warnings)
-    if args.strict:
-        raise_warnings(notices)
+def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
+    bindings, starts_workers = decision.bindings, bool(args.per_gpu or args.workers)
     is_first = (starts_workers or "LOCAL_RANK" in machine.env) and not bindings[0].placement.rank
     if args.isolate and (args.dry_run or args.verbose or is_first):
         complain(f"note: {_ISOLATED}")
+    shares = decision.shares() if args.dry_run or args.verbose else []
     later = [f"on selecting {','.join(s.devices)}: CPUs {s.cpus}; {s.reason}" for s in shares]
     if args.dry_run:
         entries = [each.placement.as_json() | {"env": each.variables} for each in bindings]
-        lines = [line for binding in bindings for line in _account(binding)]
+        lines = [line for each in bindings for line in _account(each, each.placement)]
         followed = {"shares": [share.as_json() for share in shares]} if args.follow else {}
         document = {"workers": entries, **followed}
-        return finish(document if args.json else "\n".join(lines + later), notices)
+        return finish(document if args.json else "\n".join(lines + later), decision.warnings)
     for line in later:
         complain(line)
 
     start = partial(_start, _find(args), args.command, args)
-    warn(notices)
+    warn(decision.warnings)
     if not starts_workers and not args.pick:
         return start(bindings[0])
     from topomap.binding.supervisor import supervise
@@ -162,23 +143,12 @@ def _find(args: argparse.Namespace) -> str:
     return find_program(args.command[0])
 
 
-def _with_ranks(bindings: list[Binding]) -> list[Binding]:
-    """Add the variables that a launcher would set."""
-    size = {"LOCAL_WORLD_SIZE": str(len(bindings))}
-    return [
-        each._replace(variables={**each.variables, "LOCAL_RANK": str(rank), **size})
-        for rank, each in enumerate(bindings)
-    ]
-
-
 def _start(path: str, command: list[str], args: argparse.Namespace, binding: Binding) -> int:
     """Returns only if the command could not be started."""
     try:
-        placement, failures = apply(binding, applying.APPLIER)
-        if args.strict:
-            raise_warnings(failures)
-        warn(failures)
-        for line in _account(binding._replace(placement=placement)) if args.verbose else ():
+        commit = Commit(binding, args.strict).keep()
+        warn(commit.warnings)
+        for line in _account(binding, commit.placement) if args.verbose else ():
             complain(line)
         become(path, command)
     except (BindError, CannotRun) as error:
@@ -186,10 +156,9 @@ def _start(path: str, command: list[str], args: argparse.Namespace, binding: Bin
         return getattr(error, "status", 125)
 
 
-def _account(binding: Binding) -> list[str]:
+def _account(binding: Binding, worker: Placement) -> list[str]:
     import shlex
 
-    worker = binding.placement
     memory = f"memory {binding.memory or 'from'} node {CpuSet(worker.memory_nodes)}"
     where = f"{memory}; " if binding.memory else ""
     where = f"CPUs {worker.cpus}, {memory}; " if binding.binds else where

@@ -10,7 +10,8 @@ from topomap.model.errors import Notice, ParseError, quoted
 from topomap.placement.cores import ordered_cores
 from topomap.placement.values import Placement
 
-_OPENMP_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+OPENMP_PLACES = ("OMP_PLACES", "OMP_PROC_BIND")
+_OPENMP_BINDING = (*OPENMP_PLACES, "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # The switch of each framework that binds its own workers, and whether it acts when unset.
 FRAMEWORKS = {
     "TLLM_NUMA_AWARE_WORKER_AFFINITY": True,  # TensorRT-LLM then clears the mask that it finds

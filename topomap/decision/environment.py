@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.state import read_state
+from topomap.decision.state import FOLLOW, Job, read_state
 
 
 class Environment:
@@ -14,3 +14,16 @@ class Environment:
         exported = self.state.exported.items()
         self.ours = {name: value for name, value in exported if variables.get(name) == value}
         self.users = {name: value for name, value in variables.items() if name not in self.ours}
+
+    @property
+    def job(self) -> Job | None:
+        """The followed job that the process is part of."""
+        return Job.decode(self.variables[FOLLOW]) if self.variables.get(FOLLOW) else None
+
+    def may_set(self, name: str) -> bool:
+        """Whether the user has left a variable to topomap. An empty one counts as unset."""
+        return not self.users.get(name)
+
+
+def is_disabled(env: Mapping[str, str]) -> bool:
+    return env.get("TOPOMAP_DISABLE", "").strip().lower() not in ("", "0", "false", "no", "off")

@@ -1,66 +1,83 @@
-"""`--follow`: the share of a process that has selected some of its job's GPUs."""
+"""`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
-from topomap.decision.job import Job
-from topomap.decision.launchers import Rank, read_rank
-from topomap.decision.request import Observation
-from topomap.decision.situation import Situation
-from topomap.decision.state import read_state
+from collections.abc import Iterable
+from typing import Any
+
+from topomap.decision.allot import allot
+from topomap.decision.decide import decide
+from topomap.decision.environment import Environment, is_disabled
+from topomap.decision.isolation import isolated
+from topomap.decision.launchers import launcher_variables
+from topomap.decision.layout import lay_out
+from topomap.decision.request import Decision, Observation, Request
+from topomap.decision.situation import find_situation
+from topomap.decision.state import FOLLOW, Job
 from topomap.discovery.machine import Machine
-from topomap.model.cpuset import CpuSet
-from topomap.placement.closest import dealt
-from topomap.placement.mapping import Gpus, gpu_groups
-from topomap.placement.options import Options
-from topomap.placement.planner import describe, place, threads_within_quota
+from topomap.model.errors import Notices, PlanError
+from topomap.placement.options import with_defaults
 from topomap.placement.values import Placement
 
+# The other options apply only to the job.
+_FOR_WORKERS = ("gpus_per_worker", "cores_per_worker", "smt", "threads_per_core", "memory_nodes")
+_FOR_BOTH = ("widen", "nic", "nics")
 
-def situation_in(machine: Machine, state: Observation, job: Job) -> Situation:
-    """The share that its parent took, if it did, confines nothing."""
-    holders = read_state(state.env).holders
-    return Situation(
-        job.cpus & machine.source.cgroup_cpus or state.found,
-        read_rank(state.env, job.launcher) or Rank(0, None),
-        enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
+
+def decide_job(machine: Machine, seen: Observation, request: Request, hook: str) -> Decision:
+    """As `decide`, with the variables that bring in the hook, which is in the folder `hook`."""
+    if request.options["omp"]:
+        raise PlanError("--follow sets no OpenMP variables, so it cannot take --omp")
+    given: dict[str, Any] = dict(request.options)
+    own = with_defaults({k: v for k, v in given.items() if k not in _FOR_WORKERS}, "follow")
+    whole = Request("job", request.near, own, rebind=request.rebind, isolate=request.isolate)
+    decision = decide(machine, seen, whole._replace(picked=request.picked))
+    job = _job(machine, seen, request, decision)
+    # A wrong request must fail now, and not in every worker.
+    trial = follower(job, job.gpus[:1])
+    decide(machine, seen, trial if job.gpus else trial._replace(role="process", job=None))
+    if request.role == "workers":
+        decision = decide(machine, seen, request._replace(job=job))
+    if not is_disabled(seen.env):
+        paths = seen.env.get("PYTHONPATH", "")
+        paths = paths if paths.split(":")[0] == hook else ":".join(filter(None, (hook, paths)))
+        for binding in decision.bindings:
+            binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths})
+    return decision._replace(
+        shares=lambda: [_share(machine, seen, request, job, g) for g in job.gpus]
     )
 
 
-def shares_of(machine: Machine, state: Observation, job: Job) -> list[Placement]:
-    """What this process would get for each of the job's GPUs."""
-    where = situation_in(machine, state, job)
-    return [share_in(machine, job, (machine.device(name),), where) for name in job.gpus]
+def follower(job: Job, selected: Iterable[str]) -> Request:
+    """The request of a process that has selected some GPUs."""
+    return Request("follower", tuple(selected) or None, job.options, memory=job.memory, job=job)
 
 
-def share_in(machine: Machine, job: Job, selected: Gpus, where: Situation) -> Placement:
-    me = where.rank or Rank(0, None)
-    groups, options = _groups(machine, job, me.size), job.options
-    own = dict.fromkeys(next((g for g in groups if gpu in g), (gpu,)) for gpu in selected)
-    shares = [_share(machine, groups, group, me, where.allowed, options) for group in own]
-    cpus = CpuSet().union(*(share.cpus for share in shares))
-    placement = describe(machine, [selected], [cpus], widened=bool(options["widen"]))[0]
-    return placement._replace(
-        rank=me.rank if me.size else shares[0].rank,
-        threads=threads_within_quota(machine, placement.threads, me.size or len(groups)),
-        shared=any(share.shared for share in shares),
+def _job(machine: Machine, seen: Observation, request: Request, decision: Decision) -> Job:
+    (binding,) = decision.bindings
+    cpus, names = binding.placement.cpus, binding.placement.devices
+    gpus = [name for name in names if name.startswith("gpu:")]
+    given: dict[str, Any] = dict(request.options)
+    options = {name: _plain(given[name]) for name in (*_FOR_WORKERS, *_FOR_BOTH)}
+    # The job's CPUs lack the reserved ones already, and "1/l3" would take more from its workers.
+    options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
+    is_rank = binding.holder and binding.holder.rank
+    return Job(
+        cpus,
+        tuple(gpus or (gpu.name for gpu in machine.catalog.visible)),
+        with_defaults(options, "follow"),
+        request.memory,
+        launcher_variables(seen.env) if is_rank else {},
+        tuple(warning.code for warning in decision.warnings),
+        seen.pid,
     )
 
 
-def _groups(machine: Machine, job: Job, size: int | None) -> list[Gpus]:
-    return gpu_groups(machine, [machine.device(name) for name in job.gpus], size, job.options)
+def _plain(value: object) -> object:
+    """As JSON can hold it."""
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
 
 
-def _share(
-    machine: Machine, groups: list[Gpus], own: Gpus, me: Rank, cpus: CpuSet, options: Options
-) -> Placement:
-    """No two ranks get the same cores, in whatever order they choose among the GPUs."""
-    if own not in groups:  # it has made another GPU visible to itself
-        return place(machine, [own], options | {"slice": True}, cpus)[0]
-    near = {gpu.cpus for gpu in own}
-    neighbours = [group for group in groups if {gpu.cpus for gpu in group} == near]
-    if me.size and me.size <= len(neighbours) and own[0].locality != "unknown":
-        # There are no more ranks than these GPUs, so each can have a part, whichever it chooses.
-        others = [group for group in groups if group not in neighbours]
-        assigned = [own] * me.size + ([] if options["cores_per_worker"] else others)
-        return place(machine, assigned, options, cpus)[me.rank]
-    each = -(-(me.size or 1) // len(groups))
-    turn = dealt(me.size, each, len(groups))[me.rank] if me.size else 0
-    return place(machine, groups * each, options, cpus)[turn * len(groups) + groups.index(own)]
+def _share(machine: Machine, seen: Observation, request: Request, job: Job, gpu: str) -> Placement:
+    """What a process of the job would get on selecting a GPU."""
+    case = find_situation(machine, seen, follower(job, [gpu]), Environment(seen.env))
+    (placement,) = allot(case, lay_out(case))
+    return isolated(case._replace(request=Request(picked=request.picked)), placement, Notices())[0]

@@ -166,6 +166,9 @@ class Rank(NamedTuple):
     rank: int
     size: int | None  # None where the launcher does not say
     launcher: Launcher | None = None  # None where the caller gave the rank
+    bound: bool = False  # the launcher gave this rank a mask of its own
+    same_gpus: bool = False  # the launcher is known to see the GPUs that this rank sees
+    masks: Mapping[int, CpuSet] = {}  # those that the launcher gave its ranks, as far as known
 
 
 def rank_variables() -> list[str]:

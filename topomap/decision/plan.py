@@ -10,11 +10,11 @@ from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
 from topomap.model.errors import Notices, listing
 from topomap.network.nics import Network
-from topomap.placement.mapping import assign_gpus, chosen_devices
+from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.picking import pick, pick_warnings
-from topomap.placement.planner import place, slices_of
+from topomap.placement.planner import Planner, slice_owners, slices_of
 from topomap.placement.values import Plan
 
 
@@ -47,11 +47,9 @@ def plan(
     nics              choose them among these: patterns such as "mlx5_0,ib*" or "^eth0"
     """
     options = with_defaults(options, "plan")
-    warnings = plan_warnings(machine, options)
-    if options["pick"] is None:
-        result = place(machine, assign_gpus(machine, workers, options), options)
-    else:
-        result = _place_picked(machine, workers, options, warnings)
+    named = None if options["devices"] is None else chosen_devices(machine, options)
+    warnings = plan_warnings(machine, named)
+    result = _place(machine, workers, options, warnings)
     if memory or options["memory_nodes"] is not None:
         result = Plan(with_memory_nodes(machine, result, options["memory_nodes"], warnings))
     if network := network_for(machine, options):
@@ -62,15 +60,20 @@ def plan(
     return result
 
 
-def _place_picked(
-    machine: Machine, workers: int | None, options: Options, warnings: Notices
-) -> Plan:
-    gpus, reason = pick(machine, options, computing(machine, warnings) | claims(machine))
-    warnings.extend(pick_warnings(machine))
-    options = options | {"devices": gpus, "slice": True}
-    cpus = slices_of(machine, gpus, options)
-    first, *rest = place(machine, assign_gpus(machine, workers, options), options, cpus, among=gpus)
-    return Plan([first._replace(reason=f"{first.reason}; {reason}"), *rest])
+def _place(machine: Machine, workers: int | None, options: Options, warnings: Notices) -> Plan:
+    allowed, widen = machine.allowed_cpus, bool(options["widen"])
+    devices, owners, reason = chosen_devices(machine, options), None, None
+    if options["pick"] is not None:
+        devices, reason = pick(machine, options, computing(machine, warnings) | claims(machine))
+        warnings.extend(pick_warnings(machine))
+        allowed, owners = slices_of(machine, devices, widen), devices
+    assigned = assign_gpus(machine, devices, workers, options["gpus_per_worker"], options["map"])
+    if options["slice"] and not owners:
+        owners = slice_owners(machine, allowed, assigned)
+    first, *rest = Planner(machine, allowed, options).place(
+        assigned, count=options["cores_per_worker"], widen=widen, slices=owners
+    )
+    return Plan([first._replace(reason=f"{first.reason}; {reason}") if reason else first, *rest])
 
 
 def network_for(machine: Machine, options: Options) -> Network | None:
@@ -83,8 +86,8 @@ def network_of(machine: Machine, patterns: str | Sequence[str] | None = None) ->
     return Network(machine, Environment(machine.env).users, patterns)
 
 
-def plan_warnings(machine: Machine, options: Options) -> Notices:
-    named = None if options["devices"] is None else chosen_devices(machine, options)
+def plan_warnings(machine: Machine, named: Gpus | None) -> Notices:
+    """What bears on a plan for some devices, by default the visible GPUs."""
     warnings = warnings_for(machine, named)
     if named is None and not machine.catalog.visible:
         names = [d.name for d in machine.catalog.devices if d.kind == "accelerator"]

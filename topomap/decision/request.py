@@ -1,17 +1,26 @@
 """What goes into a decision, and what comes out."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, get_args
 
-from topomap.decision.job import Job
-from topomap.decision.state import Holder
+from topomap.decision.launchers import launcher_variables
+from topomap.decision.state import Holder, Job, State, state_variables
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 from topomap.placement.options import DEFAULTS, Options, Policy
+from topomap.placement.picking import Picked
 from topomap.placement.values import Placement
+from topomap.vendors import visibility
 
 POLICIES = get_args(Policy)
+
+# Who asks:
+#   process   a process, for itself: `run` and `pin()`
+#   workers   a process, for the workers that it is about to start: `--workers` and the pool
+#   job       a followed job, whose processes will take shares as they select GPUs
+#   follower  such a process; `near` is what it has selected
+Role = Literal["process", "workers", "job", "follower"]
 
 
 class Observation(NamedTuple):
@@ -21,6 +30,7 @@ class Observation(NamedTuple):
     mask: CpuSet  # its affinity, leaving aside what OpenMP did to it
     found: CpuSet  # the same, before topomap bound it or an ancestor
     pid: int | None = None
+    before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False
     # The process that started this rank, where that can be seen.
@@ -32,18 +42,17 @@ class Observation(NamedTuple):
 class Request(NamedTuple):
     """What the caller asks for."""
 
+    role: Role = "process"
     near: str | Device | Sequence[str | Device] | None = None
     options: Options = DEFAULTS
     rank: int | None = None  # in place of the launcher's
     size: int | None = None  # the number of ranks, or of workers to start
-    starts_workers: bool = False  # the bindings are for new workers, and not for this process
     memory: str | None = None
     rebind: bool = False
     isolate: bool = False
-    before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
-    picked: tuple[Device, ...] = ()  # GPUs that were claimed for it, whose slices it starts from
-    follows: bool = False  # it is a job whose processes will take shares as they select GPUs
-    job: Job | None = None  # it is such a process, and `near` is what it has selected
+    exports_ranks: bool = False  # new workers get LOCAL_RANK, as from a launcher
+    picked: Picked | None = None  # the GPUs that were claimed for `--pick`
+    job: Job | None = None  # the followed job of a follower, or of new workers
 
 
 class Binding(NamedTuple):
@@ -54,12 +63,30 @@ class Binding(NamedTuple):
     variables: dict[str, str | None]  # None unsets one
     binds: bool
     memory: str | None = None
-    # For descendants: what it will hold once it is bound, and what encloses that.
+    # For descendants: what the process will hold once it is bound, and what encloses that.
     holder: Holder | None = None
     enclosing: tuple[Holder, ...] = ()
     exported: Mapping[str, str] = {}
+
+    def state(self, placement: Placement, env: Mapping[str, str], pid: int) -> dict[str, str]:
+        """The variables that record it, given what the kernel made of its placement."""
+        launcher, holders = launcher_variables(env), self.enclosing
+        if self.holder and placement.applied:
+            holders = (self.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
+        state = State(placement, launcher | visibility(env), pid, holders, self.exported)
+        return state_variables(state, self.found)
 
 
 class Decision(NamedTuple):
     bindings: list[Binding]
     warnings: Notices
+    shares: Callable[[], list[Placement]] = list  # what selecting each GPU gives a follower
+
+    def without_policy(self) -> "Decision":
+        """For where the kernel refuses the memory policy."""
+        return self._replace(bindings=[each._replace(memory=None) for each in self.bindings])
+
+    def only_variables(self) -> "Decision":
+        """For a system on which nothing can be bound."""
+        bindings = [each._replace(binds=False, memory=None) for each in self.bindings]
+        return self._replace(bindings=bindings)

@@ -8,6 +8,7 @@ from topomap.decision.launchers import launcher_variables
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
+from topomap.placement.options import Options
 from topomap.placement.values import Placement
 from topomap.vendors import visibility
 
@@ -22,11 +23,32 @@ class Holder(NamedTuple):
     cpus: CpuSet
     devices: tuple[str, ...]
     threads: int
-    is_share: bool  # it is one of several workers', or a slice, so descendants stay within it
+    is_share: bool  # one of several workers' placements, or a slice: descendants stay within it
     pinned_by: int | None = None  # the process whose next pin() replaces it
     rank: tuple[int, int | None] | None = None  # with the size, if that is known
-    gave_rank: bool = False  # as an argument, and not through a launcher
-    launcher: Mapping[str, str] = {}  # the launchers' variables that it had
+    gave_rank: bool = False  # whether the rank was an argument, and not a launcher's
+    launcher: Mapping[str, str] = {}  # the launchers' variables in the holding process
+
+
+class Job(NamedTuple):
+    """What `--follow` tells the processes below it. Release 0.2.0 refuses any further field."""
+
+    cpus: CpuSet
+    gpus: tuple[str, ...]
+    options: Options  # for its workers
+    memory: str | None
+    launcher: Mapping[str, str]  # the variables of launchers of which the whole job is one rank
+    warned: tuple[str, ...]  # the codes of the warnings that the job has given
+    pid: int | None
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict() | {"cpus": str(self.cpus)}, separators=(",", ":"))
+
+    @classmethod
+    def decode(cls, text: str) -> "Job":
+        fields: dict[str, Any] = json.loads(text)
+        fields.update(cpus=CpuSet(fields["cpus"]), gpus=tuple(fields["gpus"]))
+        return cls(**fields)
 
 
 class State(NamedTuple):
@@ -41,9 +63,6 @@ class State(NamedTuple):
 
     def same_gpus(self, env: Mapping[str, str]) -> bool:
         return visibility(self.worker) == visibility(env)
-
-    def is_ours(self, name: str, env: Mapping[str, str]) -> bool:
-        return name in self.exported and env.get(name) == self.exported[name]
 
 
 def state_variables(state: State, found: CpuSet) -> dict[str, str]:

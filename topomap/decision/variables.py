@@ -1,88 +1,93 @@
-"""The environment variables that tell a worker, and its libraries, about its placement."""
+"""The variables that tell a worker, and its libraries, about its placement."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from topomap.decision.request import Binding
-from topomap.decision.share import Share
-from topomap.decision.state import PLACEMENT
-from topomap.discovery.machine import Machine
-from topomap.model.device import Device
-from topomap.model.drivers import Slot
-from topomap.model.errors import Notices, listing
+from topomap.decision.conflicts import FRAMEWORKS, OPENMP_PLACES, openmp_variables
+from topomap.decision.layout import Layout, has_peers, is_share
+from topomap.decision.request import Request
+from topomap.decision.situation import Situation
+from topomap.decision.state import FOLLOW, PLACEMENT
+from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
-from topomap.network.nics import Network
-from topomap.network.variables import NicVariables
+from topomap.placement.mapping import Gpus
+from topomap.placement.planner import describe
 from topomap.placement.values import Placement
-from topomap.vendors.base import Vendor
 
 Changes = dict[str, str | None]  # None unsets a variable
 
+NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
+# What topomap exported for an earlier placement goes, unless it is set again.
+_PER_PLACEMENT = ("OMP_NUM_THREADS", *OPENMP_PLACES, *FRAMEWORKS)
+_PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
 
-def device_variables(env: Mapping[str, str], placement: Placement) -> Changes:
+
+def device_variables(case: Situation, placement: Placement, announced: Gpus) -> Changes:
+    if announced:
+        placement = describe(case.machine, [announced], [placement.cpus])[0]
     changes: Changes = {
         "TOPOMAP_DEVICE": ",".join(map(str, placement.pci)) or None,
         "TOPOMAP_DEVICE_INDEX": ",".join(map(str, placement.device_indices)) or None,
     }
-    # An earlier placement's values go. One that the user set stays, if we have none.
-    is_ours = PLACEMENT in env
-    return {name: value for name, value in changes.items() if value or is_ours}
+    # An earlier placement's values go. A value that the user set stays, if there is no new one.
+    had_placement = PLACEMENT in case.seen.env
+    return {name: value for name, value in changes.items() if value or had_placement}
 
 
-def isolate(machine: Machine, share: Share, notices: Notices) -> tuple[Placement, Changes]:
-    """Narrow the visible devices to the worker's own, which are then numbered from 0."""
-    placement = share.placement
-    if not (devices := [machine.device(name) for name in placement.devices]):
-        return placement, {}
-    vendor, numbers = (
-        machine.inventory.vendor_of(devices[0]),
-        list(dict.fromkeys(placement.device_indices)),
+def end_following(case: Situation) -> Changes:
+    """An explicit target ends following, so the hook cannot undo it. So do `run`'s options."""
+    request = case.request
+    is_explicit = case.named.devices or (case.seen.before_start and request != Request())
+    return (
+        {FOLLOW: None} if FOLLOW in case.seen.env and is_explicit and not case.is_followed else {}
     )
-    slots = _runtime_slots(vendor, devices) if vendor else []
-    if vendor and slots and share.certain and (result := vendor.isolate(slots)):
-        new = {slot: number for number, slot in enumerate(result.order)}
-        indices = dict.fromkeys(new[s if s in new else Slot(s.address)] for s in slots)
-        return placement._replace(device_indices=tuple(indices)), dict(result.variables)
-    if vendor and not share.certain and (variables := vendor.isolate_numbers(numbers)):
-        return placement._replace(device_indices=tuple(range(len(numbers)))), dict(variables)
-    cause = "an index would be a guess" if slots else "no one runtime offers that here"
-    notices.add("not-isolated", f"cannot isolate {listing(placement.devices, 3)}: {cause}")
-    return placement, {}
 
 
-def _runtime_slots(vendor: Vendor, devices: Sequence[Device]) -> list[Slot]:
-    """The devices, with a split GPU's visible partitions in its place. Empty if one is hidden."""
-    slots: list[Slot] = []
-    for device in devices:
-        own = [slot for slot in vendor.numbering.visible if slot.address == device.pci]
-        if device.parent and (slot := device.slot):
-            # CUDA lists only some MIG instances until they are named.
-            free = not device.withheld and not any(
-                name in vendor.env for name in vendor.device_lists
-            )
-            is_its = any(unit.slot == slot for unit in vendor.numbering.units)
-            own = [slot] if is_its and (free or slot in own or Slot(slot.address) in own) else []
-        if not own:
-            return []
-        slots += own
-    return list(dict.fromkeys(slots))
+def places_workers(case: Situation, layout: Layout, placement: Placement) -> bool:
+    """False around a whole job with several GPUs, where the framework places the workers."""
+    is_one = is_share(case, layout) or not layout.is_launcher or len(placement.devices) == 1
+    return is_one or bool(case.scope.share) or case.is_followed
 
 
-_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
+def library_variables(
+    case: Situation, layout: Layout, placement: Placement, notices: Notices
+) -> dict[str, str]:
+    """Thread counts, OpenMP's places, and the switches of frameworks that would bind anew."""
+    env, wanted = case.env, {}
+    if not layout.is_launcher and not case.is_followed:
+        wanted["OMP_NUM_THREADS"] = str(placement.threads)
+    if places_workers(case, layout, placement):
+        wanted |= {name: "0" for name, acts_when_unset in FRAMEWORKS.items() if acts_when_unset}
+    # In a program that is running, topomap only keeps its own earlier values up to date.
+    adds = case.seen.before_start or case.request.role == "job"
+    values = {k: v for k, v in wanted.items() if k in env.ours or (adds and env.may_set(k))}
+    return values | _openmp(case, layout, placement, notices)
 
 
-def with_nics(
-    machine: Machine, network: Network, bindings: list[Binding], is_rank: bool, notices: Notices
-) -> list[Binding]:
-    """`is_rank`: it is one of a launcher's several."""
-    ours = {address for binding in bindings for address in binding.placement.pci}
-    has_peers = is_rank or any(gpu.pci not in ours and not gpu.withheld for gpu in machine.gpus)
-    variables, result = NicVariables(machine, network, has_peers, notices), []
-    notices.extend(network.warnings())
-    for binding in bindings:
-        placement = network.give(binding.placement)
-        new = variables.of(placement.nics)
-        kept = {name: value for name, value in binding.exported.items() if name not in _NAMES}
-        gone = dict.fromkeys(binding.exported.keys() - kept)  # an earlier placement's
-        changes = binding.variables | gone | new
-        result.append(binding._replace(placement=placement, variables=changes, exported=kept | new))
-    return result
+def _openmp(
+    case: Situation, layout: Layout, placement: Placement, notices: Notices
+) -> dict[str, str]:
+    is_worker = not layout.is_launcher and case.request.role != "follower"
+    if not case.options["omp"] and not (is_worker and "OMP_PLACES" in case.env.ours):
+        return {}
+    # Threads that are bound to cores which other ranks use too would all start on the same one.
+    if placement.shared and has_peers(case, layout):
+        if case.options["omp"]:
+            message = "--omp binds no threads, since ranks share cores; use --slice, or fewer ranks"
+            notices.add("omp-unset", message)
+        return {}
+    values = openmp_variables(case.machine, placement)
+    return {k: v for k, v in values.items() if k in OPENMP_PLACES or case.env.may_set(k)}
+
+
+def stale_names(case: Situation, placement: Placement) -> tuple[str, ...]:
+    before = case.env.state.placement
+    has_moved = before and not set(placement.pci) <= set(before.pci)
+    return (*_PER_PLACEMENT, *(_PER_GPU if has_moved else ()))
+
+
+def replaced(
+    ours: Mapping[str, str], stale: tuple[str, ...], new: Mapping[str, str]
+) -> tuple[Changes, dict[str, str]]:
+    """The changes that put `new` in place of topomap's stale values, and all that is then its."""
+    kept = {name: value for name, value in ours.items() if name not in stale}
+    return {**dict.fromkeys(name for name in ours if name in stale), **new}, {**kept, **new}

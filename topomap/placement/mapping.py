@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
+from typing import Literal
 
 from topomap.discovery.machine import Machine
 from topomap.discovery.selectors import split
@@ -11,6 +12,7 @@ from topomap.model.errors import PlanError
 from topomap.placement.options import Options, check_count
 
 Gpus = tuple[Device, ...]  # one worker's devices
+Each = int | Literal["auto"]  # how many each worker gets
 
 
 def selectors_in(devices: str | Device | Sequence[str | Device]) -> list[str | Device]:
@@ -18,23 +20,24 @@ def selectors_in(devices: str | Device | Sequence[str | Device]) -> list[str | D
     return [item for each in given for item in (split(each) if isinstance(each, str) else [each])]
 
 
-def chosen_devices(machine: Machine, options: Options) -> list[Device]:
+def chosen_devices(machine: Machine, options: Options) -> Gpus:
     if options["devices"] is None:
-        return list(machine.catalog.visible)
+        return machine.catalog.visible
     if not (selectors := selectors_in(options["devices"])):
         raise PlanError("the list of devices is empty")
-    return [d for s in selectors for d in ([s] if isinstance(s, Device) else machine.select(s))]
+    found = ([each] if isinstance(each, Device) else machine.select(each) for each in selectors)
+    return tuple(device for devices in found for device in devices)
 
 
-def assign_gpus(machine: Machine, workers: int | None, options: Options) -> list[Gpus]:
+def assign_gpus(
+    machine: Machine, devices: Gpus, workers: int | None, each: Each, order: str = "cyclic"
+) -> list[Gpus]:
+    """Each worker's devices. `order` is a word of `--map`; by default, no device is left idle."""
     check_count("the number of workers", workers)
-    devices, each = chosen_devices(machine, options), options["gpus_per_worker"]
-    if each == "auto" or needs_size(options):
-        groups = gpu_groups(machine, devices, workers, options)
-        count = workers or len(groups)
+    groups = gpu_groups(machine, devices, workers, each)
+    count = workers or len(groups)
+    if each == "auto" or order != "cyclic":
         return [groups[rank * len(groups) // count] for rank in range(count)]
-    count = workers or len(gpu_groups(machine, devices, workers, options))
-    _check(each, devices)
     ring = range(each if devices else 0)
     return [tuple(devices[(r * each + n) % len(devices)] for n in ring) for r in range(count)]
 
@@ -44,19 +47,19 @@ def needs_size(options: Options) -> bool:
     return options["gpus_per_worker"] == "auto" or options["map"] != "cyclic"
 
 
-def gpu_groups(
-    machine: Machine, devices: Sequence[Device], workers: int | None, options: Options
-) -> list[Gpus]:
+def gpu_groups(machine: Machine, devices: Gpus, workers: int | None, each: Each) -> list[Gpus]:
     """The runs of consecutive devices that workers can have."""
-    if (each := options["gpus_per_worker"]) == "auto":
+    if each == "auto":
         levels = (machine.packages, [node.cpus for node in machine.numa_nodes])
-        return _runs(tuple(devices), min(workers or len(devices), len(devices)) or 1, levels)
-    _check(each, devices)
-    return [tuple(devices[n : n + each]) for n in range(0, max(len(devices), 1) - each + 1, each)]
+        return _runs(devices, min(workers or len(devices), len(devices)) or 1, levels)
+    check_count("GPUs per worker", each)
+    if each > max(len(devices), 1):
+        raise PlanError(f"a worker cannot have {each} GPUs: {len(devices)} may be used")
+    return [devices[n : n + each] for n in range(0, max(len(devices), 1) - each + 1, each)]
 
 
 def _runs(devices: Gpus, count: int, levels: Sequence[Sequence[CpuSet]]) -> list[Gpus]:
-    """Where they cannot be equal, they end where a package or a node does."""
+    """`count` runs of devices. Unequal ones end where a package or a node does."""
     if len(devices) % count and levels:
         home = {d: [not group.isdisjoint(d.cpus) for group in levels[0]] for d in devices}
         places = [tuple(run) for _, run in groupby(devices, home.__getitem__)]
@@ -73,13 +76,7 @@ def _runs(devices: Gpus, count: int, levels: Sequence[Sequence[CpuSet]]) -> list
 
 
 def _joined(parts: Sequence[Gpus], count: int) -> list[Gpus]:
-    """The first get one more, as in mpibind."""
+    """`count` runs of parts. The first runs get any extra part, as in mpibind."""
     size, extra = divmod(len(parts), count)
     starts = (n * size + min(n, extra) for n in range(count + 1))
     return [sum(parts[start:stop], ()) for start, stop in pairwise(starts)]
-
-
-def _check(each: int, devices: Sequence[Device]) -> None:
-    check_count("GPUs per worker", each)
-    if each > max(len(devices), 1):
-        raise PlanError(f"a worker cannot have {each} GPUs: {len(devices)} may be used")

@@ -1,9 +1,8 @@
 """The planner: a pure function from a machine and options to placements."""
 
-from __future__ import annotations
-
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
@@ -19,47 +18,93 @@ from topomap.placement.values import Fit, Placement, Plan
 from topomap.placement.widen import widen
 
 
-def slices_of(machine: Machine, gpus: Gpus, options: Options) -> CpuSet:
+class Planner:
+    """Divides the usable cores among `allowed`. It reads only the options that filter cores."""
+
+    def __init__(
+        self, machine: Machine, allowed: CpuSet, options: Options = DEFAULTS, isolated: bool = False
+    ) -> None:
+        """`isolated` lets isolated CPUs be used, whatever the options say."""
+        self._machine, self._allowed = machine, allowed
+        self._usable = partial(usable_cores, machine, options=options, isolated=isolated)
+        self.cores = self._usable(allowed)
+
+    def place(
+        self,
+        assigned: Sequence[Gpus],
+        *,
+        count: int | None = None,
+        widen: bool = False,
+        slices: Gpus | None = None,
+        workers: int = 0,
+    ) -> Plan:
+        """One placement for each worker's GPUs, of `count` cores or else an even share.
+
+        With `slices`, each of those GPUs has a slice, and a worker keeps to its own GPUs'.
+        `workers` is how many the floor is reckoned for, if not just these.
+        """
+        check_count("cores per worker", count)
+        machine, cores = self._machine, self.cores
+        if slices is not None and any(assigned):
+            preferences = self._slices(assigned, slices, widen)
+            own = CpuSet().union(*(preference.cpus for preference in preferences))
+            shares = divide(machine, _within(cores, own), preferences, count)
+        else:
+            if count:
+                shares = divide(machine, cores, _preferences(machine, assigned, cores), count)
+            else:
+                shares = _divide_with_floor(machine, assigned, cores, workers or len(assigned))
+            shares = _widened(machine, assigned, cores, shares, count) if widen else shares
+        return describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
+
+    def _on_target(
+        self, assigned: Sequence[Gpus], shares: list[CpuSet], count: int | None
+    ) -> list[CpuSet]:
+        """A target that is a set of CPUs is never left, even if its workers have to share them."""
+        for gpus in dict.fromkeys(gpus for gpus in assigned if _is_cpu_set(gpus)):
+            target = self._allowed & CpuSet().union(*(device.cpus for device in gpus))
+            ranks = [rank for rank, theirs in enumerate(assigned) if theirs == gpus]
+            if target and not all(shares[rank] <= target for rank in ranks):
+                inside = _within(self.cores, target) or self._usable(target)
+                wanted = [Preference(target, True)] * len(ranks)
+                redone = divide(self._machine, inside, wanted, count)
+                for rank, cpus in zip(ranks, redone, strict=True):
+                    shares[rank] = cpus
+        return shares
+
+    def _slices(self, assigned: Sequence[Gpus], owners: Gpus, widen: bool) -> list[Preference]:
+        machine, singly = self._machine, [(device,) for device in owners]
+        shares = _divide_with_floor(machine, singly, self.cores, len(owners)) if owners else []
+        if widen:
+            shares = _widened(machine, singly, self.cores, shares)
+        own: dict[str | None, CpuSet] = {}  # a split GPU has the slices of its partitions
+        for owner, cpus in zip(owners, shares, strict=True):
+            for name in (owner.name, owner.parent):
+                own[name] = own.get(name, cpus) | cpus
+
+        def share(device: Device) -> CpuSet:
+            return own.get(device.name) or device.cpus & self._allowed or self._allowed
+
+        return [Preference(CpuSet().union(*map(share, gpus)), _known(gpus)) for gpus in assigned]
+
+
+def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) -> Gpus:
+    """The GPUs that get a slice of `allowed`. A job's own cpuset is not kept for other jobs."""
+    candidates, whole = machine.catalog.candidates, machine.cpus - machine.isolated_cpus
+    ours = {device for gpus in assigned for device in gpus}
+    if whole <= allowed:
+        return candidates
+    # Withheld devices are other jobs'. Where none is withheld, a cpuset of half the machine or
+    # less counts as this job's own, and so the GPUs that it cannot see count as other jobs'.
+    if any(device.withheld for device in candidates) or 2 * len(allowed) > len(whole):
+        return tuple(device for device in candidates if not device.withheld or device in ours)
+    return tuple(device for device in candidates if device.visible or device in ours)
+
+
+def slices_of(machine: Machine, gpus: Gpus, widen: bool) -> CpuSet:
     """The same in every job, whatever cores its options leave out, so that no two jobs meet."""
-    return place(machine, [gpus], DEFAULTS | {"slice": True, "widen": options["widen"]})[0].cpus
-
-
-def place(
-    machine: Machine,
-    assigned: Sequence[Gpus],
-    options: Options,
-    allowed: CpuSet | None = None,
-    *,
-    among: Gpus = (),
-    workers: int = 0,
-) -> Plan:
-    """One placement for each worker's GPUs. `allowed` replaces the machine's allowed CPUs.
-
-    `among` are the GPUs that get slices, and `workers` all that run here, where those are known.
-    """
-    check_count("cores per worker", each := options["cores_per_worker"])
-    allowed = machine.allowed_cpus if allowed is None else allowed
-    cores = usable_cores(machine, allowed, options)
-    if options["slice"] and any(assigned):
-        preferences = _slices(machine, assigned, cores, allowed, among, options)
-        own = CpuSet().union(*(preference.cpus for preference in preferences))
-        shares = divide(machine, _within(cores, own), preferences, each)
-    elif each:
-        shares = divide(machine, cores, _preferences(machine, assigned, cores), each)
-    else:
-        shares = _divide_with_floor(machine, assigned, cores, workers or len(assigned))
-    if options["widen"] and not (options["slice"] and any(assigned)):
-        shares = _widened(machine, assigned, cores, shares, each)
-    # A target that is a set of CPUs is never left, even if its workers have to share them.
-    for gpus in dict.fromkeys(gpus for gpus in assigned if _is_cpu_set(gpus)):
-        target = allowed & CpuSet().union(*(device.cpus for device in gpus))
-        ranks = [rank for rank, theirs in enumerate(assigned) if theirs == gpus]
-        if target and not all(shares[rank] <= target for rank in ranks):
-            inside = _within(cores, target) or usable_cores(machine, target, options)
-            redone = divide(machine, inside, [Preference(target, True)] * len(ranks), each)
-            for rank, cpus in zip(ranks, redone, strict=True):
-                shares[rank] = cpus
-    return describe(machine, assigned, shares, widened=bool(options["widen"]))
+    owners = slice_owners(machine, machine.allowed_cpus, [gpus])
+    return Planner(machine, machine.allowed_cpus).place([gpus], widen=widen, slices=owners)[0].cpus
 
 
 def _widened(
@@ -157,44 +202,6 @@ def _preferences(
 
 def _known(gpus: Gpus) -> bool:
     return bool(gpus) and all(device.locality != "unknown" for device in gpus)
-
-
-def _slices(
-    machine: Machine,
-    assigned: Sequence[Gpus],
-    cores: list[CpuSet],
-    allowed: CpuSet,
-    among: Gpus,
-    options: Options,
-) -> list[Preference]:
-    candidates = machine.catalog.candidates
-    ours = {device for gpus in assigned for device in gpus}
-    whole = machine.cpus - machine.isolated_cpus
-    # Other jobs' GPUs get nothing from a cpuset that is this job's own. Where devices are
-    # withheld, those are the other jobs'. Elsewhere a cpuset of half the machine or less
-    # counts as this job's, and so the GPUs that it cannot see count as the others'.
-    if among:
-        peers = list(among)
-    elif whole <= allowed:
-        peers = list(candidates)
-    elif any(device.withheld for device in candidates) or 2 * len(allowed) > len(whole):
-        peers = [device for device in candidates if not device.withheld or device in ours]
-    else:
-        peers = [device for device in candidates if device.visible or device in ours]
-    singly = [(device,) for device in peers]
-    shares = _divide_with_floor(machine, singly, cores, len(peers)) if peers else []
-    if options["widen"]:
-        shares = _widened(machine, singly, cores, shares)
-
-    own: dict[str | None, CpuSet] = {}  # a split GPU has the shares of its partitions
-    for peer, cpus in zip(peers, shares, strict=True):
-        for name in (peer.name, peer.parent):
-            own[name] = own.get(name, cpus) | cpus
-
-    def share(device: Device) -> CpuSet:
-        return own.get(device.name) or device.cpus & allowed or allowed
-
-    return [Preference(CpuSet().union(*map(share, gpus)), _known(gpus)) for gpus in assigned]
 
 
 def describe(

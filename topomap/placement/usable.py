@@ -11,18 +11,21 @@ from topomap.placement.cores import ordered_cores
 from topomap.placement.options import Options, check_count
 
 
-def usable_cores(machine: Machine, allowed: CpuSet, options: Options) -> list[CpuSet]:
+def usable_cores(
+    machine: Machine, allowed: CpuSet, options: Options, isolated: bool = False
+) -> list[CpuSet]:
     if not allowed:
         raise PlanError(f"none of the online CPUs ({machine.cpus}) is allowed")
     check_count("threads per core", threads := options["threads_per_core"])
     if not options["smt"] and (threads := threads or 1) > 1:
         raise PlanError(f"--no-smt and --threads-per-core {threads} disagree")
-    usable = allowed if options["isolated"] else allowed - machine.isolated_cpus or allowed
+    isolated = isolated or options["isolated"]
+    usable = allowed if isolated else allowed - machine.isolated_cpus or allowed
     if options["p_cores"] and not (usable := usable - machine.efficiency_cpus):
         raise PlanError(f"none of the allowed CPUs ({allowed}) belongs to a P core")
     if options["reserve"] is not None:
         reserved = _reserved(machine, usable, options)
-        if threads == 1:  # a thread has its core to itself, so a reserved one's sibling stays idle
+        if threads == 1:  # Each thread gets a whole core, so a reserved CPU's sibling stays idle.
             reserved = reserved.union(*(core for core in machine.cores if core & reserved))
         if not (usable := usable - reserved):
             raise PlanError(

@@ -1,21 +1,18 @@
 """Moves a running process near a GPU."""
 
 import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import psutil
 
 from topomap.binding.affinity import bind_process
-from topomap.decision.nesting import enclosing, gpus_of
-from topomap.decision.state import read_state
+from topomap.decision.moves import divide, new_cpus
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import BindError, Notices, listing
 from topomap.placement.memory import memory_nodes
-from topomap.placement.options import DEFAULTS
-from topomap.placement.planner import place
 from topomap.probe.mempolicy import migrate_pages
 from topomap.processes.families import Families
 from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
@@ -106,32 +103,6 @@ def _uses(usage: Usage, pids: Sequence[int]) -> dict[int, Use]:
     return uses
 
 
-def divide(
-    machine: Machine,
-    server: Process,
-    workers: Sequence[Process],
-    allowed: CpuSet,
-    env: Mapping[str, str],
-) -> dict[int, CpuSet]:
-    """Each worker's share of a server's cores. None are given if they already have their own."""
-    held = CpuSet().union(*(worker.cpus for worker in workers))
-    are_apart = sum(bool(c & w.cpus) for w in workers for c in machine.cores) == sum(
-        bool(c & held) for c in machine.cores
-    )
-    if len(workers) < 2 or (are_apart and all(w.verdict in ("local", "unknown") for w in workers)):
-        return {}
-    holders, own = read_state(env).holders, (held | server.cpus) & allowed
-    share = next((h for h in holders if h.is_share and own <= h.cpus), None)
-    if all(own & device.cpus for worker in workers for device in worker.devices):
-        allowed = own
-    elif share:
-        allowed = allowed & share.cpus
-    ordered = sorted(workers, key=lambda w: ([str(d.pci) for d in w.devices], w.rank or 0, w.pid))
-    options = DEFAULTS | {"isolated": allowed == own != machine.cpus}
-    plan = place(machine, [worker.devices for worker in ordered], options, allowed)
-    return {worker.pid: placement.cpus for worker, placement in zip(ordered, plan, strict=True)}
-
-
 def _own_gpus(usage: Usage, pid: int, family: list[int]) -> Use:
     use = usage.of(pid)
     if family and (not use.devices or use.is_unclear):
@@ -158,21 +129,6 @@ def _plan_move(machine: Machine, process: Process, share: CpuSet | None, notices
         message = f"the cpuset of process {process.pid} ({allowed}) has no CPU near its GPU"
         notices.add("cpuset-far", message)
     return Move(process, cpus, memory_nodes(machine, cpus))
-
-
-def new_cpus(machine: Machine, process: Process, allowed: CpuSet, env: Mapping[str, str]) -> CpuSet:
-    """Where a process should run, given its cgroup's CPUs and its first variables."""
-    holders = read_state(env).holders
-    holders = holders if holders and process.cpus <= holders[0].cpus else ()
-    holder = next(iter(enclosing(machine, holders, env, process.devices, None)), None)
-    gpus = gpus_of(machine, holder) if holder and holder.is_share else ()
-    has_whole_share = holder and gpus and process.cpus == holder.cpus
-    if process.verdict == "local" and not has_whole_share:
-        return process.cpus  # it may be one rank's share, which must not grow
-    if holder:
-        allowed = allowed & holder.cpus or allowed
-    options = DEFAULTS | {"slice": bool(gpus), "isolated": holder is not None}
-    return place(machine, [process.devices], options, allowed, among=gpus)[0].cpus
 
 
 def _carry_out(machine: Machine, planned: Move, migrate: bool, notices: Notices) -> Move:

@@ -1,0 +1,99 @@
+"""Commits a binding to this process, and takes it back, in whatever order bindings end."""
+
+import _thread
+import os
+import warnings
+from typing import Any, Self
+
+from topomap.binding import apply as applying
+from topomap.binding.apply import Applier
+from topomap.binding.observe import openmp_libraries
+from topomap.decision import state
+from topomap.decision.request import Binding
+from topomap.model.errors import BindError, Notices, TopomapWarning
+
+# Masks and variables belong to the whole process, so one thread changes them at a time.
+lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)
+_open: list["Commit"] = []  # oldest first
+
+
+class Commit:
+    """Binds this process and exports its variables. Leaving the block undoes that, unless kept.
+
+    `placement` is as the kernel has it, and `warnings` say what failed. With `strict`, a failure
+    is raised instead, and the process is as it was.
+    """
+
+    def __init__(
+        self, binding: Binding, strict: bool = False, applier: Applier | None = None
+    ) -> None:
+        self._applier = applier = applier or applying.APPLIER
+        self.placement, self.warnings = binding.placement, Notices()
+        with lock:
+            names = (*binding.variables, *state.VARIABLES)
+            self._env = {name: os.environ.get(name) for name in names}
+            self._masks = applier.save_masks() if binding.binds else None
+            self._policy = applier.save_policy() if binding.memory else None
+            _open.append(self)
+            try:
+                self._apply(binding)
+                if strict:
+                    raise_faults(self.warnings)
+            except BaseException:
+                self.__exit__()
+                raise
+
+    def _apply(self, binding: Binding) -> None:
+        applier, notices = self._applier, self.warnings
+        if binding.binds:
+            self.placement = applier.bind(self.placement, notices)
+        if binding.memory:
+            applier.set_policy(binding.memory, self.placement, notices)
+        places = binding.variables.get("OMP_PLACES")
+        if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
+            notices.add(
+                "omp-unset",
+                "OpenMP has loaded, and read its variables, so its threads get no cores of their "
+                "own; pin before that, or use `topomap run --omp`",
+            )
+        applier.export(binding.variables)
+        applier.export(binding.state(self.placement, os.environ, os.getpid()))
+
+    def keep(self) -> Self:
+        """The binding is for good."""
+        with lock:
+            _open.remove(self)
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with lock:
+            if self not in _open:
+                return
+            later = _open[_open.index(self) + 1 :]
+            _open.remove(self)
+            if self._policy:  # A policy belongs to this thread alone.
+                self._policy()
+            if later:  # Another thread's block is still open, and will put back what this found.
+                later[0]._env |= self._env
+                later[0]._masks = self._masks or later[0]._masks
+                return
+            if self._masks:
+                self._masks()
+            self._applier.export(self._env)
+
+
+def raise_faults(notices: Notices) -> None:
+    """What `strict` means: a warning is an error, unless it is only advice."""
+    if notices.faults:
+        raise BindError("; ".join(notice.message for notice in notices.faults))
+
+
+def warn(notices: Notices, depth: int) -> None:
+    """For the library. `depth` is how many calls lie between the user's code and this one."""
+    for notice in notices:
+        warnings.warn(notice.message, TopomapWarning, stacklevel=depth)

@@ -1,0 +1,101 @@
+"""Which cores: the placements that a layout gets from the planner."""
+
+from topomap.decision.layout import Layout
+from topomap.decision.situation import Situation
+from topomap.model.cpuset import CpuSet
+from topomap.placement.mapping import Gpus
+from topomap.placement.planner import Planner, describe, slice_owners, threads_within_quota
+from topomap.placement.values import Placement
+
+
+def allot(case: Situation, layout: Layout) -> list[Placement]:
+    """This process's placement, or those of the workers that it starts."""
+    options, scope = case.options, case.scope
+    if case.named.lost:
+        unplanned = describe(case.machine, [()], [case.seen.mask])[0]
+        ranks = range(len(layout.workers)) or [case.rank.rank if case.rank else 0]
+        return [unplanned._replace(rank=rank) for rank in ranks]
+    planner = Planner(case.machine, scope.cpus, options, scope.has_isolated)
+    if not layout.workers:
+        return [_within_quota(case, _undivided(case, layout, planner), 1)]
+    plan = planner.place(
+        layout.workers,
+        count=options["cores_per_worker"],
+        widen=bool(options["widen"]),
+        slices=_owners(case, *layout.workers) if layout.sliced else None,
+    )
+    if not layout.seats:
+        return [_within_quota(case, placement, len(plan)) for placement in plan]
+    own = [plan[seat] for seat in layout.seats]
+    placement = own[0]
+    if [layout.workers[seat] for seat in layout.seats] != [layout.gpus]:
+        cpus = CpuSet().union(*(each.cpus for each in own))
+        placement = _described(case, layout.gpus, cpus)._replace(rank=placement.rank)
+    elif case.rank and case.rank.size and case.rank.size < len(plan):  # Some seats stay empty.
+        placement = placement._replace(threads=_described(case, (), placement.cpus).threads)
+    placement = placement._replace(shared=layout.shared or any(each.shared for each in own))
+    return [_within_quota(case, placement, len(plan))]
+
+
+def _owners(case: Situation, *workers: Gpus) -> Gpus:
+    return case.scope.gpus or slice_owners(case.machine, case.scope.cpus, workers)
+
+
+def _described(case: Situation, gpus: Gpus, cpus: CpuSet) -> Placement:
+    return describe(case.machine, [gpus], [cpus], widened=bool(case.options["widen"]))[0]
+
+
+def _undivided(case: Situation, layout: Layout, planner: Planner) -> Placement:
+    """For a rank that does not know the others: its mask's part near its GPUs, or all of it."""
+    count, widen = case.options["cores_per_worker"], bool(case.options["widen"])
+    placement = planner.place([layout.gpus], count=count, widen=widen)[0]
+    # Ranks with the same mask would all take the same few cores, so a count is only checked.
+    if layout.shared or not count:
+        cpus = CpuSet().union(*planner.cores)
+        if placement.fit != "unknown" and any(gpu.cpus & case.scope.cpus for gpu in layout.gpus):
+            cpus = _near_part(case, layout.gpus, planner)
+        placement = _described(case, layout.gpus, cpus)._replace(shared=layout.shared)
+    if case.rank and case.rank.bound:
+        return placement._replace(reason=f"{placement.reason}, within the launcher's mask")
+    return placement
+
+
+def _near_part(case: Situation, gpus: Gpus, planner: Planner) -> CpuSet:
+    me, widen = case.rank, bool(case.options["widen"])
+    if not me or me.bound:
+        return planner.place([gpus], widen=widen)[0].cpus
+    # The ranks of neighbouring GPUs take the same CPUs, and need their floors too.
+    neighbours = sum(gpu.cpus == gpus[0].cpus for gpu in case.machine.catalog.candidates)
+    pools = -(-(me.size or 1) // max(neighbours // len(gpus), 1))
+    cpus = planner.place([gpus], workers=pools)[0].cpus
+    if widen:  # It adds only its own part of the idle cores.
+        cpus |= planner.place([gpus], widen=True, slices=_owners(case, gpus))[0].cpus
+    return cpus
+
+
+def _within_quota(case: Situation, placement: Placement, planned: int) -> Placement:
+    """With its rank, and no more threads than its part of a quota. `planned` workers divide it."""
+    me, quota = case.rank, case.scope.threads
+    threads = threads_within_quota(case.machine, placement.threads, (me and me.size) or planned)
+    if quota:
+        threads = min(threads, quota // ((me.size or 1) if me else planned) or 1)
+    # A follower that no launcher has numbered goes by its GPU.
+    is_numbered = me and (me.size or case.request.role != "follower")
+    return placement._replace(
+        rank=me.rank if me and is_numbered else placement.rank, threads=threads
+    )
+
+
+def left_alone(case: Situation, layout: Layout, planned: Placement) -> Placement:
+    """What is reported of a process that is not bound."""
+    is_uncertain = case.named.doubt and not case.unreadable
+    cpus = case.seen.mask if is_uncertain or case.unreadable else case.scope.cpus
+    placement = describe(case.machine, [()], [cpus])[0]
+    placement = placement._replace(rank=planned.rank, reason=f"not pinned: {layout.cause}")
+    if case.scope.threads:
+        placement = placement._replace(threads=min(placement.threads, case.scope.threads))
+    if not is_uncertain:
+        return placement
+    # The worker keeps its runtime's number, though which GPU that is cannot be said.
+    names = tuple(case.machine.device(name).runtime_name or name for name in planned.devices)
+    return placement._replace(devices=names, device_indices=planned.device_indices)

@@ -1,0 +1,225 @@
+"""Who else divides the scope. `RULES` is the manual's table "Under a launcher", row for row."""
+
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
+
+from topomap.decision.launchers import Rank
+from topomap.decision.situation import Situation
+from topomap.model.errors import PlanError
+from topomap.placement.closest import closest, dealt
+from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups
+from topomap.placement.options import DEFAULTS
+
+# The options that ask for a binding even where there is no GPU.
+_ABOUT_CORES: Final = (
+    "cores_per_worker", "smt", "threads_per_core", "reserve", "p_cores", "isolated", "omp"
+)  # fmt: skip
+
+
+class Layout(NamedTuple):
+    gpus: Gpus  # this process's
+    workers: Sequence[Gpus] = ()  # all that divide the scope; empty if the others are unknown
+    seats: Sequence[int] = ()  # which of the workers this process is; empty if it starts them all
+    sliced: bool = False  # each worker keeps to the slices of its GPUs
+    shared: bool = False  # workers that are not listed may get the same cores
+    is_launcher: bool = False  # the process probably starts workers of its own
+    announced: Gpus = ()  # what the device variables name, if not `gpus`
+    cause: str | None = None  # why the process is left alone
+
+
+Rule = Callable[[Situation], Layout | None]
+
+
+def lay_out(case: Situation, after: Rule | None = None) -> Layout:
+    """By the first rule that fits."""
+    rules = RULES[RULES.index(after) + 1 :] if after else RULES
+    return next(layout for rule in rules if (layout := rule(case)))
+
+
+def has_peers(case: Situation, layout: Layout) -> bool:
+    """Whether it may be one of several workers."""
+    return case.rank.size != 1 if case.rank else len(layout.workers) > 1
+
+
+def is_share(case: Situation, layout: Layout) -> bool:
+    """Whether the cores beside its own are others', so that its descendants must keep off them."""
+    return has_peers(case, layout) or case.scope.sliced
+
+
+def _uncertain(case: Situation) -> Layout | None:
+    if not (cause := case.unreadable or case.named.doubt):
+        return None
+    if case.named.lost:  # There is nothing to plan for, but every worker must still start.
+        count = case.request.size or len(case.named.devices) + case.named.lost
+        return Layout((), [()] * count if case.request.role == "workers" else (), cause=cause)
+    # The plan is still made, since a wrong request is an error whatever else is amiss.
+    return lay_out(case, after=_uncertain)._replace(cause=cause)
+
+
+def _new_workers(case: Situation) -> Layout | None:
+    if case.request.role != "workers":
+        return None
+    return Layout((), _assigned(case, case.request.size, case.each), sliced=case.scope.sliced)
+
+
+def _no_launcher(case: Situation) -> Layout | None:
+    return None if case.rank else _whole_job(case)
+
+
+def _only_task(case: Situation) -> Layout | None:
+    me = _rank(case)
+    if case.near or me.size != 1 or not me.launcher or not me.launcher.starts_launchers:
+        return None
+    if case.options["omp"] or case.each == "auto":  # These options say that it is one worker.
+        return None
+    own = lay_out(case, after=_only_task)
+    if not case.request.isolate and len(case.devices) > len(own.gpus):
+        own = _whole_job(case)._replace(announced=own.gpus)
+    return own._replace(is_launcher=True)
+
+
+def _follower(case: Situation) -> Layout | None:
+    if case.request.role != "follower":
+        return None
+    me, near = _rank(case), case.near
+    groups = gpu_groups(case.machine, case.devices, me.size, case.each)
+    own = list(dict.fromkeys(next((g for g in groups if gpu in g), (gpu,)) for gpu in near))
+    if not set(own) <= set(groups):
+        return Layout(near, [near], [0], sliced=True)
+    homes = [{gpu.cpus for gpu in group} for group in own]
+    neighbours = [group for group in groups if {gpu.cpus for gpu in group} == homes[0]]
+    is_few = me.size and me.size <= len(neighbours) and near[0].locality != "unknown"
+    if me.size and is_few and set(own) <= set(neighbours):
+        others = [] if case.options["cores_per_worker"] else groups
+        return Layout(
+            near, own[:1] * me.size + [g for g in others if g not in neighbours], [me.rank]
+        )
+    each = -(-(me.size or 1) // len(groups))
+    turn = dealt(me.size, each, len(groups))[me.rank] if me.size else 0
+    return Layout(near, groups * each, [turn * len(groups) + groups.index(g) for g in own])
+
+
+def _shown_own_gpus(case: Situation) -> Layout | None:
+    if not case.own_gpus:
+        return None
+    me, gpus = _rank(case), case.near or case.own_gpus
+    is_apart = me.bound and len(case.scope.cpus) * (me.size or 0) <= len(case.machine.cpus)
+    return _among_unknown(case, gpus, shared=not is_apart)
+
+
+def _size_unknown(case: Situation) -> Layout | None:
+    me, assigned = _rank(case), _of_ranks(case)
+    if me.size is not None or (me.rank < len(assigned) and any(assigned)):
+        return None
+    if not me.launcher and not case.scope.share:
+        raise PlanError(f"rank {me.rank} needs a size: there are not that many GPUs")
+    gpus = assigned[me.rank % len(assigned)]
+    if (each := _each(case)) != "auto":
+        gpus = assign_gpus(case.machine, case.devices, me.rank + 1, each)[-1]
+    return _among_unknown(case, _chosen(case) or gpus, shared=True)
+
+
+def _bound(case: Situation) -> Layout | None:
+    if not (me := _rank(case)).bound:
+        return None
+    assigned = _of_ranks(case)
+    gpus = _chosen(case) or by_masks(case).get(me.rank) or assigned[me.rank]
+    return Layout(gpus, shared=len(case.scope.cpus) * len(assigned) > len(case.machine.cpus))
+
+
+def _names_target(case: Situation) -> Layout | None:
+    if not (near := case.near):
+        return None
+    me, assigned = _rank(case), _of_ranks(case)
+    index = me.rank
+    if assigned[index] != near:
+        owners = [rank for rank, gpus in enumerate(assigned) if set(near) <= set(gpus)]
+        places = {(gpu.cpus, gpu.locality == "unknown") for gpu in (*near, *assigned[index])}
+        if not owners or index in owners:
+            assigned = assigned if owners else [near] * len(assigned)
+        elif places == {(near[0].cpus, False)}:
+            assigned[index] = near
+        else:
+            index = owners[me.rank * len(owners) // len(assigned)]
+    return Layout(assigned[index], assigned, [index], case.scope.sliced)
+
+
+def _one_of_ranks(case: Situation) -> Layout:
+    assigned, rank = _of_ranks(case), _rank(case).rank
+    return Layout(assigned[rank], assigned, [rank], case.scope.sliced)
+
+
+RULES: list[Rule] = [
+    _uncertain,
+    _new_workers,
+    _no_launcher,
+    _follower,
+    _only_task,
+    _shown_own_gpus,
+    _size_unknown,
+    _bound,
+    _names_target,
+    _one_of_ranks,
+]
+
+
+def _rank(case: Situation) -> Rank:
+    assert case.rank  # The rules for a process without one come first.
+    return case.rank
+
+
+def _whole_job(case: Situation) -> Layout:
+    gpus = case.near or (case.devices if case.each == 1 else _assigned(case, 1, case.each)[0])
+    asks_for_cores = any(case.options[name] != DEFAULTS[name] for name in _ABOUT_CORES)
+    if not (gpus or asks_for_cores or case.scope.share):
+        return Layout((), [()], [0], cause="no GPU is visible")
+    # As under Ray, the GPUs that it cannot see may have workers on the same cores.
+    is_unasked = not (case.near or case.is_listed or case.scope.sliced)
+    shared = len(gpus) == 1 and is_unasked and case.hides_gpus
+    count = sum(device.name.startswith("gpu:") for device in gpus) or len(gpus)
+    is_one_worker = case.each == "auto" or count <= case.each or case.options["omp"]
+    return Layout(gpus, [gpus], [0], case.scope.sliced, shared, is_launcher=not is_one_worker)
+
+
+def _among_unknown(case: Situation, gpus: Gpus, *, shared: bool) -> Layout:
+    """The other ranks' GPUs are not known, so only a slice sets this rank's cores apart."""
+    if case.scope.sliced and gpus and not _rank(case).bound:  # A launcher's mask is its slice.
+        return Layout(gpus, [gpus], [0], sliced=True)
+    return Layout(gpus, shared=shared)
+
+
+def _chosen(case: Situation) -> Gpus:
+    """The devices that a rank has settled on. A followed job that is bound may select any."""
+    is_bound_job = case.request.role == "job" and _rank(case).bound
+    return case.near or (case.devices if is_bound_job else ())
+
+
+def _assigned(case: Situation, workers: int | None, each: Each) -> list[Gpus]:
+    return assign_gpus(case.machine, case.devices, workers, each, case.options["map"])
+
+
+def _of_ranks(case: Situation) -> list[Gpus]:
+    """The devices that each rank has by default. With no size, there is a rank for each GPU."""
+    return _assigned(case, _rank(case).size, _each(case))
+
+
+def _each(case: Situation) -> Each:
+    """How many devices each rank has, going by the launcher or this rank where no option says."""
+    if case.each != 1 or case.is_listed:
+        return case.each
+    me, visible = _rank(case), len(case.devices)
+    given = me.launcher.gpus_per_rank(case.machine.env) if me.launcher else None
+    if given and given * (me.size or 0) == visible:  # Every rank sees the GPUs of all.
+        return given
+    # The other ranks probably name as many GPUs as this one.
+    return len(case.near) if 1 < len(case.near) <= visible and all(d.pci for d in case.near) else 1
+
+
+def by_masks(case: Situation) -> dict[int, Gpus]:
+    """Under `--map closest`, the GPUs of this rank, and of the others if their masks are known."""
+    if case.options["map"] != "closest" or not (me := case.rank) or not me.bound:
+        return {}
+    groups = gpu_groups(case.machine, case.devices, me.size, _each(case))
+    size = max(me.size or len(groups), me.rank + 1)
+    masks = {rank: mask for rank, mask in me.masks.items() if rank < size}
+    return closest(case.machine, groups, {me.rank: case.scope.cpus} | masks, size)

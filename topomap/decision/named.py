@@ -1,0 +1,57 @@
+"""The devices that a request names, and whether their numbers can be trusted."""
+
+from typing import NamedTuple
+
+from topomap.decision.request import Request
+from topomap.discovery.machine import Machine
+from topomap.discovery.selectors import runtime_named, select, targets
+from topomap.model.device import Device
+from topomap.model.errors import PlanError, SelectorError
+from topomap.placement.mapping import Gpus, selectors_in
+
+
+class Named(NamedTuple):
+    devices: Gpus = ()  # those of `--near`, or else of `--pick` or `--devices`
+    doubt: str | None = None  # why a runtime's numbers are uncertain, if the GPUs go by those
+    lost: int = 0  # how many of the uncertain numbers name nothing
+
+
+def find_named(machine: Machine, request: Request) -> Named:
+    if request.picked:
+        return Named(request.picked.devices)
+    if (given := request.near or request.options["devices"]) is None:
+        return Named(doubt=_doubt_of_visible(machine, request.isolate))
+    if not (selectors := selectors_in(given)):
+        if request.near:
+            raise SelectorError(f"no device {given!r}: the list is empty")
+        raise PlanError("the list of devices is empty")
+    runtimes = set(map(runtime_named, selectors)) - {""}
+    vendors = [v for v in machine.inventory.vendors if v.runtime in runtimes] if runtimes else []
+    doubt = next((v.numbering.doubt for v in vendors if v.numbering.doubt), None)
+    devices: list[Device] = []
+    lost, find = 0, targets if request.near else select
+    for selector in selectors:
+        try:
+            devices += [selector] if isinstance(selector, Device) else find(machine, selector)
+        except SelectorError:
+            if not (doubt and runtime_named(selector)):
+                raise
+            lost += 1
+    return Named(tuple(devices), doubt, lost)
+
+
+def _doubt_of_visible(machine: Machine, isolate: bool) -> str | None:
+    if not (vendor := machine.catalog.vendor):
+        return None
+    # The order does not matter to workers that each get their GPU by its UUID.
+    numbering = vendor.numbering
+    by_uuid = isolate and numbering.only_order_in_doubt and numbering.visible
+    return None if by_uuid and vendor.isolate(by_uuid) else numbering.doubt
+
+
+def one_target(machine: Machine, devices: Gpus) -> Gpus:
+    """What one process is to be near: its GPUs first, and several sets of CPUs as one."""
+    near = tuple(sorted(dict.fromkeys(devices), key=lambda device: device.kind != "gpu"))
+    if len(near) > 1 and all(device.kind == "region" for device in near):
+        return tuple(targets(machine, ",".join(device.name for device in near)))
+    return near

@@ -1,0 +1,148 @@
+"""What may be used: the cgroup's CPUs, an enclosing share, a pick, or a followed job."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from topomap.decision.environment import Environment
+from topomap.decision.launchers import Rank, read_rank
+from topomap.decision.request import Observation, Request
+from topomap.decision.state import Holder, Job
+from topomap.discovery.machine import Machine
+from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
+from topomap.model.errors import ParseError
+from topomap.placement.mapping import Gpus, assign_gpus
+from topomap.placement.planner import slices_of
+
+
+class Scope(NamedTuple):
+    cpus: CpuSet
+    found: CpuSet  # what descendants plan from, where no share confines them
+    gpus: Gpus = ()  # a share's or a pick's. With none, the CPUs are there for any GPU.
+    listed: Gpus = ()  # the devices to deal to workers, if not those of the options
+    sliced: bool = False  # each GPU keeps to its slice
+    has_isolated: bool = False  # any isolated CPUs among its own were asked for
+    threads: int | None = None  # its part of a CPU quota
+    share: Holder | None = None  # the share that it is
+    enclosing: tuple[Holder, ...] = ()  # the placements that descendants may fall back on
+
+
+def find_scope(
+    machine: Machine, seen: Observation, request: Request, env: Environment, named: Gpus
+) -> Scope:
+    """`named` are the devices that the request names."""
+    if request.role == "follower" and request.job:
+        return _of_job(machine, seen, request.job, env.state.holders)
+    options, picked = request.options, request.picked.devices if request.picked else ()
+    found = slices_of(machine, picked, bool(options["widen"])) if picked else seen.found
+    allowed = machine.source.cgroup_cpus if request.rebind and not picked else found
+    listed = named if picked or request.role == "workers" else ()
+    scope = Scope(allowed, found, picked, listed, sliced=bool(picked) or options["slice"])
+
+    holders = _holders(seen, env.state.holders)
+    given = _given_rank(machine, request, holders, named)
+    if not (inner := enclosing(machine, holders, seen.env, named or None, given)):
+        return scope._replace(enclosing=tuple(each for each in holders if not each.is_share))
+    scope = scope._replace(cpus=inner[0].cpus & allowed or allowed, enclosing=tuple(inner))
+    return _in_share(machine, scope, inner[0], request) if inner[0].is_share else scope
+
+
+def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Holder]) -> Scope:
+    """A follower divides its job's cores, even if its parent has taken a share of them."""
+    return Scope(
+        job.cpus & machine.source.cgroup_cpus or seen.found,
+        seen.found,
+        listed=tuple(map(machine.device, job.gpus)),
+        has_isolated=True,
+        enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
+    )
+
+
+def _in_share(machine: Machine, scope: Scope, share: Holder, request: Request) -> Scope:
+    gpus = scope.gpus or gpus_of(machine, share)
+    # A share's GPUs are dealt to its ranks, unless each rank has been shown only its own.
+    is_dealt = gpus and request.options["devices"] is None
+    is_dealt = is_dealt and not set(machine.catalog.visible) < set(gpus)
+    return scope._replace(
+        gpus=gpus,
+        listed=scope.listed or tuple(gpu for gpu in gpus if is_dealt and gpu.visible),
+        has_isolated=True,  # The share has isolated CPUs only if its holder asked for them.
+        threads=share.threads if machine.cpu_quota else None,
+        share=share,
+    )
+
+
+def _holders(seen: Observation, holders: Sequence[Holder]) -> Sequence[Holder]:
+    """The earlier placements that still count, innermost first."""
+    # The variables may have come from another machine, or the process may have been moved since.
+    if not holders or not (seen.mask <= holders[0].cpus or holders[0].cpus == seen.launcher_mask):
+        return ()
+    is_replaced = holders[0].pinned_by == seen.pid and not seen.before_start  # by a second pin()
+    return holders[1:] if is_replaced else holders
+
+
+def _given_rank(
+    machine: Machine, request: Request, holders: Sequence[Holder], named: Gpus
+) -> Rank | None:
+    """The rank in the arguments. New workers count as ranks from 0, and may be a holder's peers."""
+    if request.role == "workers" and any(holder.gave_rank for holder in holders):
+        devices, each = named or machine.catalog.visible, request.options["gpus_per_worker"]
+        return Rank(0, len(assign_gpus(machine, devices, request.size, each)))
+    return None if request.rank is None else Rank(request.rank, request.size)
+
+
+def gpus_of(machine: Machine, holder: Holder) -> Gpus:
+    """A holder's GPUs and accelerators, in its order."""
+    if not any(name.startswith(("gpu:", "accel:")) for name in holder.devices):
+        return ()
+    known = {device.name: device for device in machine.catalog.devices}
+    return tuple(known[name] for name in holder.devices if name in known)
+
+
+def enclosing(
+    machine: Machine,
+    holders: Sequence[Holder],
+    env: Mapping[str, str],
+    named: Sequence[Device] | None,
+    given: Rank | None,
+) -> Sequence[Holder]:
+    """The holders that enclose a new placement, the one to plan from first.
+
+    `named` are the devices that it asks for, and `given` the rank in its arguments.
+    Only a share confines: with none among them, plans start from the mask first found.
+    """
+    holders = [holder for holder in holders if not _is_peer(holder, env, given)]
+    shares = (index for index, holder in enumerate(holders) if holder.is_share)
+    for index in range(next(shares, len(holders)), len(holders)):
+        if _has(machine, holders[index], named):
+            return holders[index:]
+    return ()
+
+
+def _is_peer(holder: Holder, env: Mapping[str, str], given: Rank | None) -> bool:
+    """Whether the holder is a rank 0, and has started this process as one of the other ranks."""
+    if not holder.rank or holder.rank[0]:
+        return False
+    if given:
+        return holder.gave_rank and given.size == holder.rank[1]
+    try:
+        me = read_rank(env, used=holder.launcher)
+    except ParseError:
+        return False
+    # Lightning gives its ranks no size. A launcher that gives one has started ranks of its own.
+    return me is not None and (me.size is None or (holder.gave_rank and me.size == holder.rank[1]))
+
+
+def _has(machine: Machine, holder: Holder, named: Sequence[Device] | None) -> bool:
+    own = gpus_of(machine, holder)
+    if named is None:  # Variables that show only other GPUs than the holder's name those.
+        return not own or any(gpu.visible for gpu in own) or not machine.catalog.visible
+
+    def has(device: Device) -> bool:
+        if device.kind not in ("gpu", "accelerator"):
+            return not holder.cpus.isdisjoint(device.cpus)
+        return any(
+            gpu.name in (device.name, device.parent) or gpu.parent == device.name for gpu in own
+        )
+
+    return all(map(has, named))
