@@ -186,6 +186,26 @@ def test_a_small_share_of_a_large_node():
     assert not lines(full, alike) and lines(full, less)[0][1:] == ("1536 GiB", "1504 GiB", True)
 
 
+MEMORY_LOSSES = {  # a node's size in GiB, its loss in kB, and whether that is a difference
+    "a small node may lose 128 MiB": (2, 128 << 10, False),
+    "a small node may lose no more than 128 MiB": (2, (128 << 10) + 1, True),
+    "a node may lose 2.5%": (40, 1 << 20, False),
+    "a node may lose no more than 2.5%": (40, (1 << 20) + 1, True),
+    "a large node may lose 12 GiB": (1024, 12 << 20, False),
+    "a large node may lose no more than 12 GiB": (1024, (12 << 20) + 1, True),
+}
+
+
+@pytest.mark.parametrize(("size", "loss", "differs"), MEMORY_LOSSES.values(), ids=MEMORY_LOSSES)
+def test_the_tolerance_for_memory(size, loss, differs):
+    full, less = (
+        server().set(f"{NODE}/node0/meminfo", f"Node 0 MemTotal: {total} kB")
+        for total in (size << 20, (size << 20) - loss)
+    )
+    found = [(what, is_fault) for what, _, _, is_fault in lines(full, less)]
+    assert found == ([("memory of NUMA node 0", True)] if differs else [])
+
+
 def test_expect_says_what_it_could_not_compare(cli, tmp_path):
     def unchecked(built):
         bad = built.write(tmp_path / "bad.tar.gz")
