@@ -9,6 +9,7 @@ import pytest
 import topomap
 from tests.helpers import SERVER, decided, load_once, public_file, shell
 from topomap import CpuSet
+from topomap.discovery.expressions import cpu_set
 from topomap.testing import build, stand_in
 
 MACHINE = build(gpus=4, cores_per_node=4, l3_per_node=2, opencl=False).load(
@@ -80,6 +81,38 @@ def test_sets_of_cpus(words, expected):
 def test_errors(selector, message):
     with pytest.raises(topomap.SelectorError, match=message):
         MACHINE.device(selector)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("0-15 ~2-3", "0-1,4-15"),
+        ("  0-7   ^4-9 ", "0-3,8-9"),
+        ("0-3 8-9", "0-3,8-9"),
+        ("0-7 x4-15 ~0x10", "5-7"),
+        ("0-999 ~2-3", "0-1,4-15"),
+        ("numa:0 ~0-1,8-14:2", "2-3,9,11"),
+        ("0-3 ~1 X0,1", "0"),  # `cpus` could take these for GPUs
+        ("core:0 14-", "0,8,14-15"),
+        ("0-3, 8", "0-3,8"),
+        ("0 - 3", "0-3"),
+        ("0-10:5", "0,5,10"),
+        ("15-20,99", "15-20,99"),
+    ],
+)
+def test_options_that_take_cpus(given, expected):
+    assert cpu_set(MACHINE, given) == CpuSet(expected)
+
+
+def test_allowed_and_reserved_cpus_read_as_the_cpus_command_does(cli, refused):
+    source, words = ("--json", "--from", SERVER), "0-15 ~2-3"
+    cpus = cli("cpus", *words.split(), *source).json["cpus"]
+    assert cli("show", "--allowed-cpus", words, *source).json["allowed_cpus"] == cpus
+    planned = [cli("plan", "--reserve", each, *source).json for each in (words, cpus)]
+    assert planned[0]["workers"] == planned[1]["workers"]
+    assert cpu_set(MACHINE, "") == cpu_set(MACHINE, " ") == CpuSet()
+    for wrong in ("3-1", "0-15 ~", "0-15 ~3-1", "-", "1.5"):
+        assert "is not a CPU list" in refused("show", "--allowed-cpus", wrong, "--from", SERVER)
 
 
 def test_a_cpu_list_is_no_list_of_devices():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import re
 from collections.abc import Iterable
@@ -36,11 +37,22 @@ def evaluate(machine: Machine, words: Iterable[str]) -> tuple[CpuSet, list[Devic
 
 
 def cpu_set(machine: Machine, given: CpuSet | str | Iterable[int]) -> CpuSet:
-    """For an option that can only mean CPUs: numbers, a list, a mask, or selectors."""
-    if not isinstance(given, str) or not any(map(str.isalpha, given)):
+    """For an option that can only mean CPUs: numbers, a list, or the words that `cpus` takes."""
+    if not isinstance(given, str):
+        return CpuSet(given)
+    with contextlib.suppress(ParseError):  # a plain list may hold spaces, and absent CPUs
         return CpuSet(given)
     try:
-        words = (re.sub(r"^([~x^]?)(?=[0-9-]+(,|$))", r"\1cpu:", word) for word in given.split())
-        return evaluate(machine, words)[0]
+        return evaluate(machine, [_unambiguous(machine, word) for word in given.split()])[0]
     except SelectorError as error:
         raise ParseError(f"{quoted(given)} is not a CPU list such as 0-3,8, and {error}") from None
+
+
+def _unambiguous(machine: Machine, word: str) -> str:
+    """Numbers that are no selector as they stand, such as a lone 3, are CPUs here."""
+    if as_cpus := re.fullmatch(r"([~xX^]?)([0-9-]+(?:,.*)?)", word):
+        try:
+            evaluate(machine, [word])
+        except SelectorError:
+            return f"{as_cpus[1]}cpu:{as_cpus[2]}"
+    return word
