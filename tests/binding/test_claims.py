@@ -12,9 +12,9 @@ import topomap
 def start(*words, command=("sh", "-c", "echo $ROCR_VISIBLE_DEVICES; read x")):
     run = [{TOPOMAP!r}, "run", "--pick", *words, "--", *command]
     return subprocess.Popen(run, stdin=-1, stdout=-1, stderr=-1, text=True)
-def holders():
+def holders(field="pid"):
     listed = subprocess.check_output([{TOPOMAP!r}, "devices", "--json", "--no-opencl"])
-    return [d["held_by"] and d["held_by"]["pid"] for d in json.loads(listed)["devices"]]
+    return [d["held_by"] and d["held_by"][field] for d in json.loads(listed)["devices"]]
 """
 
 
@@ -37,13 +37,59 @@ second = start("1"); assert second.stdout.readline() == "1\\n"
 assert holders() == [first.pid, second.pid]
 refused, late = start("1"), start("1", "--wait", "0.2")
 assert refused.wait() == late.wait() == 125 and "gave up" in late.stderr.read()
-assert f"gpu:1 claimed by process {second.pid} (root, topomap)" in refused.stderr.read()
+assert f"gpu:1 claimed by process {second.pid} (root, sh)" in refused.stderr.read()
 both = start("2", "--wait"); assert "waiting: 2 GPU(s)" in both.stderr.readline()
 first.communicate("\\n"); assert "and 1 free" in both.stderr.readline()
 assert first.returncode == 0 and holders() == [None, second.pid]
 second.kill()
 assert both.stdout.readline() == "0,1\\n" and second.stdout.read() == ""
 both.stdin.close(); assert both.wait() == 1 and holders() == [None, None]
+""")
+
+
+RENAMED = "printf 'a\\033[2J' > /proc/$$/comm; echo; read x"
+LOGGED = ("bash", "-c", 'exec 2> >(exec tee /dev/null); exec "$@"', "bash")
+
+
+@pytest.mark.parametrize(
+    ("starter", "command", "name"),
+    [
+        ((sys.executable, "-m", "topomap"), ("sh", "-c", "echo; read x"), "sh"),
+        ((*LOGGED, TOPOMAP), ("sh", "-c", "(sleep 99 &); echo; read x"), "sh"),
+        ((TOPOMAP,), (TOPOMAP, "run", "--per-gpu", "sh", "-c", "echo; read x"), "sh"),
+        ((TOPOMAP,), ("sh", "-c", RENAMED), r"a\x1b[2J"),
+    ],
+    ids=["as a module", "beside a logger and an orphan", "nested", "with an escape in its name"],
+)
+def test_a_claim_names_the_jobs_command(run, starter, command, name):
+    run(f"""
+job = subprocess.Popen({[*starter, "run", "--pick", "1", *command]!r}, stdin=-1, stdout=-1)
+job.stdout.readline()
+assert (holders(), holders("command")) == ([job.pid, None], [{name!r}, None])
+job.communicate(b"\\n")
+""")
+
+
+@pytest.mark.parametrize("name", ["head", "cat"])
+def test_a_claim_names_the_jobs_command_at_a_terminal(run, name):
+    run(f"""
+open("/dev/tty", "x").close()  # in the built /dev: a supervisor that can open it starts a witness
+job = start("1", command=["sh", "-c", "echo; exec {name}"])
+job.stdout.readline()
+assert holders("command") == [{name!r}, None]
+job.communicate("")
+""")
+
+
+def test_a_program_that_claims_keeps_its_own_name(run):
+    run("""
+with topomap.claim(1):
+    if not (fork := os.fork()):
+        time.sleep(60)
+    with subprocess.Popen(["head"], stdin=-1):
+        named = holders("command")
+os.kill(fork, 9)
+assert named == [open("/proc/self/comm").read().strip(), None]
 """)
 
 

@@ -63,6 +63,7 @@ class _Supervisor:
         self._at_terminal, self.interrupted = _has_terminal(), False
         self._workers: list[int] = []
         self._running: set[int] = set()
+        # discovery/holders.py tells the workers from these two by the order in which they start.
         self._start_guard()
         self._witness = Witness() if self._at_terminal else None
 

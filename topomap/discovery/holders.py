@@ -2,13 +2,21 @@
 
 import contextlib
 import os
+from collections.abc import Mapping
+from itertools import pairwise
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notices, printable
 from topomap.sysfs.pci import PCI
-from topomap.sysfs.process import has_hosts_pids
+from topomap.sysfs.process import (
+    arguments_of,
+    children_by_parent,
+    has_hosts_pids,
+    name_of,
+    start_of,
+)
 
 
 class GpuHolder(NamedTuple):
@@ -32,15 +40,34 @@ def claims(machine: Machine) -> dict[PciAddress, GpuHolder]:
     """None on a recording."""
     if not machine.is_live:
         return {}
-    locks, found = {}, {}
+    locks, pids = {}, {}
     with contextlib.suppress(OSError), open("/proc/locks") as file:
         locks = {row[5]: int(row[4]) for row in map(str.split, file) if row[1] == "FLOCK"}
     for address in (gpu.pci for gpu in machine.gpus if gpu.pci and locks):
         with contextlib.suppress(OSError, KeyError):
             folder = os.stat(claim_path(address))
             device = f"{os.major(folder.st_dev):02x}:{os.minor(folder.st_dev):02x}"
-            found[address] = _holder("claimed", locks[f"{device}:{folder.st_ino}"])
-    return found
+            pids[address] = locks[f"{device}:{folder.st_ino}"]
+    children = children_by_parent() if pids else {}
+    return {gpu: _holder("claimed", pid, _worker_of(pid, children)) for gpu, pid in pids.items()}
+
+
+def _worker_of(pid: int, children: Mapping[int | None, list[int]]) -> int | None:
+    """The first worker, if `pid` is the supervisor of a `topomap run`.
+
+    A supervisor's children are, by age: any that a shell left to it, its guard (a fork), at a
+    terminal its witness (a `cat`), and its workers.
+    """
+    by_age = sorted(children.get(pid, ()), key=lambda child: (start_of(child) or 0, child))
+    arguments = arguments_of(pid) if by_age else []
+    words = (os.path.basename(word).removeprefix("-m") for word in arguments)
+    if ("topomap", "run") not in pairwise(words):
+        return None
+    guard = next((n for n, child in enumerate(by_age) if arguments_of(child) == arguments), None)
+    if guard is None or not (later := by_age[guard + 1 :]):
+        return None
+    worker = next((child for child in later if name_of(child) != "cat"), later[0])
+    return _worker_of(worker, children) or worker
 
 
 def computing(machine: Machine, notices: Notices) -> dict[PciAddress, GpuHolder]:
@@ -59,15 +86,15 @@ def computing(machine: Machine, notices: Notices) -> dict[PciAddress, GpuHolder]
     }
 
 
-def _holder(how: str, pid: int) -> GpuHolder:
+def _holder(how: str, pid: int, worker: int | None = None) -> GpuHolder:
     import pwd
 
     try:
         owner = os.stat(f"/proc/{pid}").st_uid
-        with open(f"/proc/{pid}/comm", errors="replace") as file:
-            command = printable(file.read().strip())
     except OSError:
         return GpuHolder(how, max(pid, 0) or None)
+    name = (name_of(worker) if worker else None) or name_of(pid)
+    command = name and printable(name)
     try:
         return GpuHolder(how, pid, printable(pwd.getpwuid(owner).pw_name), command)
     except KeyError:

@@ -25,11 +25,38 @@ def open_files(pid: int | str) -> set[str]:
 
 
 def parent_of(pid: int) -> int | None:
+    return _stat_field(pid, 4)
+
+
+def start_of(pid: int) -> int | None:
+    """In clock ticks since boot."""
+    return _stat_field(pid, 22)
+
+
+def _stat_field(pid: int, number: int) -> int | None:
+    """Numbered as in proc(5)."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[1])
+            return int(file.read().rpartition(b")")[2].split()[number - 3])
     except (OSError, IndexError):
         return None
+
+
+def name_of(pid: int) -> str | None:
+    """As `ps -e` shows it. The process may have chosen any text."""
+    try:
+        with open(f"/proc/{pid}/comm", errors="replace") as file:
+            return file.read().strip()
+    except OSError:
+        return None
+
+
+def arguments_of(pid: int) -> list[str]:
+    try:
+        with open(f"/proc/{pid}/cmdline", "rb") as file:
+            return os.fsdecode(file.read()).split("\0")[:-1]
+    except OSError:
+        return []
 
 
 def cgroups_of(pid: int) -> str | None:
