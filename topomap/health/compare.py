@@ -4,28 +4,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from topomap.health import facts
+from topomap.health.facts import Fact, Facts, Fault
 from topomap.health.pairing import Pairs, pair
-from topomap.health.profile import BRIDGE, GPU, MAIN, OTHER, Facts, Profile
+from topomap.health.profile import BRIDGE, GPU, MAIN, OTHER, Profile
 from topomap.model.address import PciAddress
 from topomap.model.errors import listing
 
-# One setting changes these on many devices at once.
-_SETTINGS = (
-    "NUMA node",
-    "driver",
-    "driver version",
-    "IOMMU",
-    "ACS redirection",
-    "virtual functions",
-)
-# A difference, and those that follow from it.
-_CAUSES = {
-    "link": ("best link speed", "driver", "driver version", "RDMA device", "port 1 state"),
-    "driver": ("driver version", "RDMA device"),
-}
 _UNBOUND = ("none", "vfio-pci")
-_UNITS = {"speed": " GT/s", "bandwidth": " GB/s", "rate": " Gb/s"}
-_CPU_COUNTS = ("packages", "cores", "SMT, threads a core", "online CPUs")
 _LINK_KINDS = {"nvlink": "NVLink", "xgmi": "xGMI", "none": "none"}
 
 
@@ -39,7 +25,7 @@ class Difference(NamedTuple):
 
 def compare(norm: Profile, other: Profile) -> list[Difference]:
     layout = _differing(norm.layout, other.layout)
-    same_nodes = "NUMA nodes" not in layout
+    same_nodes = facts.NODES not in layout
     pairs = pair(norm, other)
     absent = [
         *_absent(norm, other, set(pairs), is_lost=True),
@@ -56,7 +42,7 @@ def compare(norm: Profile, other: Profile) -> list[Difference]:
     reached = _reached(norm, other, pairs)
     return [
         *_layout(norm, other, layout),
-        *_memory(norm, other, same_nodes and "NUMA nodes without CPUs" not in layout),
+        *_memory(norm, other, same_nodes and facts.BARE_NODES not in layout),
         *absent,
         *(_moved(norm, pairs, moved) if same_nodes else ()),  # new nodes bring new bus numbers
         *_facts(norm, other, reached, set(moved) if same_nodes else set(pairs)),
@@ -66,7 +52,9 @@ def compare(norm: Profile, other: Profile) -> list[Difference]:
 
 def not_compared(norm: Profile, other: Profile) -> list[str]:
     """What the norm shows, and the other machine does not."""
-    lacking: dict[str, list[PciAddress]] = {n: [] for n in norm.layout if n not in other.layout}
+    lacking: dict[str, list[PciAddress]] = {
+        str(fact): [] for fact in norm.layout if fact not in other.layout
+    }
     if norm.memory and not other.memory:
         lacking["memory"] = []
     lacking |= {f"{kind}s": [] for kind in norm.kinds if kind not in other.kinds}
@@ -75,7 +63,7 @@ def not_compared(norm: Profile, other: Profile) -> list[str]:
     known = {end for ends in other.links for end in ends}
     for address, theirs in pairs.items():
         ours, found = norm.parts[address].facts, other.parts[theirs].facts
-        names = [] if _differing(ours, found) else [name for name in ours if name not in found]
+        names = [] if _differing(ours, found) else [str(fact) for fact in ours if fact not in found]
         for name in names + ["direct links"] * (address in linked and theirs not in known):
             lacking.setdefault(name, []).append(address)
     return [
@@ -85,7 +73,7 @@ def not_compared(norm: Profile, other: Profile) -> list[str]:
 
 
 def _is_down(profile: Profile, address: PciAddress) -> bool:
-    return profile.parts[address].facts.get("link") == "down"
+    return profile.parts[address].facts.get(facts.LINK) == "down"
 
 
 def _reached(norm: Profile, other: Profile, pairs: Pairs) -> Pairs:
@@ -95,17 +83,23 @@ def _reached(norm: Profile, other: Profile, pairs: Pairs) -> Pairs:
     return {ours: theirs for ours, theirs in pairs.items() if ours not in behind}
 
 
-def _differing(norm: Facts, other: Facts) -> list[str]:
-    return [name for name, value in norm.items() if other.get(name, value) != value]
+def _differing(norm: Facts, other: Facts) -> list[Fact]:
+    return [fact for fact, value in norm.items() if other.get(fact, value) != value]
 
 
-def _layout(norm: Profile, other: Profile, names: Sequence[str]) -> Iterator[Difference]:
-    """Each count explains those after it."""
-    counts = [name for name in names if name in _CPU_COUNTS]
-    counts = [n for n in counts if n == counts[0] or n.startswith("SMT")]
-    nodes = [name for name in names if name not in _CPU_COUNTS and "packages" not in names]
-    for name in (*counts, *(n for n in nodes[:1] if not (counts and n.startswith("CPUs")))):
-        yield Difference(name, str(norm.layout[name]), str(other.layout[name]))
+def _unexplained(changed: Sequence[Fact]) -> list[Fact]:
+    return [fact for fact in changed if not any(fact in cause.explains for cause in changed)]
+
+
+def _layout(norm: Profile, other: Profile, changed: Sequence[Fact]) -> Iterator[Difference]:
+    """The first CPU count stands for the others, except SMT, which no other count decides."""
+    counts = [fact for fact in changed if fact.is_cpu_count]
+    counts = [fact for fact in counts if fact in (counts[0], facts.SMT)]
+    nodes = [fact for fact in _unexplained(changed) if not fact.is_cpu_count]
+    for fact in (*counts, *nodes):
+        expected, found = norm.layout[fact], other.layout[fact]
+        is_fault = _is_fault(norm, None, fact, expected, found)
+        yield Difference(str(fact), str(expected), str(found), is_fault)
 
 
 def _memory(norm: Profile, other: Profile, same_nodes: bool) -> Iterator[Difference]:
@@ -183,50 +177,69 @@ def _facts(
     norm: Profile, other: Profile, pairs: Pairs, elsewhere: set[PciAddress]
 ) -> Iterator[Difference]:
     """A part that is `elsewhere` is on another node for a cause that has its own line."""
-    settings: dict[str, list[PciAddress]] = {}
+    settings: dict[Fact, list[PciAddress]] = {}
     for address, theirs in pairs.items():
         ours, found = norm.parts[address], other.parts[theirs]
-        names = _differing(ours.facts, found.facts)
-        if cause := next((name for name in _CAUSES if name in names), None):
-            names = [name for name in names if name not in _CAUSES[cause]]
-        lines = [_fact(norm, address, n, found.facts[n]) for n in names if n not in _SETTINGS]
+        changed = _unexplained(_differing(ours.facts, found.facts))
+        lines = [_fact(norm, address, f, found.facts[f]) for f in changed if not f.is_setting]
         if ours.model and found.model and ours.model != found.model:
             what, is_gpu = f"{address} {ours.kind} model", ours.kind == GPU
             yield Difference(what, ours.model, found.model, is_gpu, _names(norm, [address]))
             yield from (line for line in lines if line.is_fault and not is_gpu)
             continue
         yield from lines
-        for name in names:
-            if name in _SETTINGS and not (name == "NUMA node" and address in elsewhere):
-                settings.setdefault(name, []).append(address)
-    used = {address for address, _ in norm.used_ports}
-    for name, every in settings.items():
-        main = [a for a in every if norm.parts[a].kind in MAIN]
-        addresses = main or every
-        values = (
-            [p.parts[a].facts[name] for a in where]
-            for p, where in ((norm, addresses), (other, [pairs[a] for a in addresses]))
-        )
-        expected, found_text = (listing(list(dict.fromkeys(map(str, each))), 4) for each in values)
-        what = f"{listing(list(map(str, addresses)), 3)} {name}"
-        needed = (a for a in main if a in used or norm.parts[a].kind == GPU)
-        is_unbound = any(other.parts[pairs[a]].facts.get(name) in _UNBOUND for a in needed)
-        is_fault = (name == "NUMA node" and bool(main)) or (name == "driver" and is_unbound)
-        yield Difference(what, expected, found_text, is_fault, _names(norm, addresses))
+        for fact in changed:
+            if fact.is_setting and not (fact == facts.NUMA_NODE and address in elsewhere):
+                settings.setdefault(fact, []).append(address)
+    for fact, addresses in settings.items():
+        yield _setting(norm, other, fact, {address: pairs[address] for address in addresses})
 
 
-def _fact(norm: Profile, address: PciAddress, name: str, found: str | float) -> Difference:
-    expected, unit = norm.parts[address].facts[name], _UNITS.get(name.rpartition(" ")[2], "")
+def _fact(norm: Profile, address: PciAddress, fact: Fact, found: str | float) -> Difference:
+    expected = norm.parts[address].facts[fact]
+    before, after = (v if isinstance(v, str) else f"{v:g}{fact.unit}" for v in (expected, found))
+    is_fault = _is_fault(norm, address, fact, expected, found)
+    return Difference(f"{address} {fact}", before, after, is_fault, _names(norm, [address]))
+
+
+def _setting(norm: Profile, other: Profile, fact: Fact, pairs: Pairs) -> Difference:
+    """One line for all the parts on which a setting differs. GPUs, NICs and drives hide others."""
+    addresses = [a for a in pairs if norm.parts[a].kind in MAIN] or list(pairs)
+    expected = {a: norm.parts[a].facts[fact] for a in addresses}
+    found = {a: other.parts[pairs[a]].facts[fact] for a in addresses}
+    before, after = (
+        listing(list(dict.fromkeys(map(str, each.values()))), 4) for each in (expected, found)
+    )
+    what = f"{listing(list(map(str, addresses)), 3)} {fact}"
+    is_fault = any(_is_fault(norm, a, fact, expected[a], found[a]) for a in addresses)
+    return Difference(what, before, after, is_fault, _names(norm, addresses))
+
+
+def _is_fault(
+    norm: Profile, address: PciAddress | None, fact: Fact, expected: str | float, found: str | float
+) -> bool:
+    """`address` is None for a fact of the layout."""
     if isinstance(expected, str) or isinstance(found, str):
-        is_fault, texts = found not in ("up", "present"), [str(expected), str(found)]
+        is_worse = found not in ("up", "present")
     else:
-        is_fault, texts = found < expected, [f"{value:g}{unit}" for value in (expected, found)]
-    if name.startswith(("port", "interface")):
-        port = int(name.split()[1]) if name.startswith("port") else None
-        is_fault &= (address, port) in norm.used_ports
-    elif name == "RDMA device":
-        is_fault &= any(address == used and port for used, port in norm.used_ports)
-    return Difference(f"{address} {name}", texts[0], texts[1], is_fault, _names(norm, [address]))
+        is_worse = found < expected
+    kind = norm.parts[address].kind if address else None
+    used_ports = [port for adapter, port in norm.used_ports if adapter == address]
+    match fact.fault:
+        case Fault.NEVER:
+            return False
+        case Fault.ALWAYS:
+            return True
+        case Fault.WORSE:
+            return is_worse
+        case Fault.WORSE_ON_USED_PORT:
+            return is_worse and fact.port in used_ports
+        case Fault.WORSE_ON_USED_RDMA_ADAPTER:
+            return is_worse and any(used_ports)  # a plain interface has the port None
+        case Fault.ON_MAIN_DEVICE:
+            return kind in MAIN
+        case Fault.UNBOUND:
+            return found in _UNBOUND and (kind == GPU or bool(used_ports))
 
 
 def _links(norm: Profile, other: Profile, pairs: Pairs) -> Iterator[Difference]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 
+from topomap.health.facts import NUMA_NODE
 from topomap.health.profile import Part, Profile
 from topomap.model.address import PciAddress
 
@@ -10,9 +11,9 @@ Pairs = Mapping[PciAddress, PciAddress]  # the norm's parts, and the other machi
 # What two parts of one kind must share, from the surest to the least sure.
 _LIKENESSES: tuple[Callable[[PciAddress, Part], Hashable], ...] = (
     lambda address, part: (part.model, part.slot, address),
-    lambda address, part: (part.model, part.slot, part.facts["NUMA node"]),
+    lambda address, part: (part.model, part.slot, part.facts[NUMA_NODE]),
     lambda address, part: (part.model, address),
-    lambda address, part: (part.model, part.facts["NUMA node"]),
+    lambda address, part: (part.model, part.facts[NUMA_NODE]),
     lambda address, part: part.model,
     lambda address, part: address,
 )

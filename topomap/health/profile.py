@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from topomap.decision.plan import network_of
 from topomap.discovery.machine import Machine
+from topomap.health import facts
+from topomap.health.facts import Fact, Facts
 from topomap.health.pcie import idling_links, is_down, is_virtual
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
@@ -14,7 +16,7 @@ from topomap.model.parts import PciDevice
 from topomap.sysfs.hardware import SysfsHardware
 from topomap.sysfs.health import ACS_REDIRECTS
 
-Facts = dict[str, str | float]  # what was not recorded is left out
+_Readings = dict[Fact, str | float | None]  # None where the recording does not say
 GPU, NIC, DRIVE, BRIDGE, OTHER = "GPU", "NIC", "NVMe drive", "PCI bridge", "PCI device"
 BUILT_IN = "built-in PCI device"  # a function of the chipset, which firmware may hide
 MAIN = (GPU, NIC, DRIVE)
@@ -66,17 +68,17 @@ def profile(machine: Machine) -> Profile:
 def _layout(machine: Machine) -> Facts:
     """Causes come before their effects."""
     threads = max(map(len, machine.cores))
-    facts: Facts = {"packages": len(machine.packages)} if machine.packages else {}
+    layout: Facts = {facts.PACKAGES: len(machine.packages)} if machine.packages else {}
     if threads > 1 or machine.hardware.l3 or machine.packages:
-        facts |= {"cores": len(machine.cores), "SMT, threads a core": threads}
-    facts["online CPUs"] = len(machine.cpus)
+        layout |= {facts.CORES: len(machine.cores), facts.SMT: threads}
+    layout[facts.ONLINE_CPUS] = len(machine.cpus)
     nodes = machine.numa_nodes
     if any(node.distances or node.memory_bytes for node in nodes):  # else a container masks them
         hosts = [node for node in nodes if node.cpus]
         bare = [n for n in nodes if not n.cpus and n.memory_kind in ("ordinary", "special")]
-        facts |= {"NUMA nodes": len(hosts), "NUMA nodes without CPUs": len(bare)}
-        facts["CPUs of the NUMA nodes"] = " | ".join(str(node.cpus) for node in hosts)
-    return facts
+        layout |= {facts.NODES: len(hosts), facts.BARE_NODES: len(bare)}
+        layout[facts.NODE_CPUS] = " | ".join(str(node.cpus) for node in hosts)
+    return layout
 
 
 def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[PciAddress, Part]:
@@ -90,26 +92,27 @@ def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[
     for address in sorted(address for address, parent in parents.items() if not parent):
         pci = machine.hardware.pci_device(address)  # as firmware has it, without overrides
         kind = GPU if address in gpus else _kind(pci, address in named)
-        facts: dict[str, str | float | None] = {
-            "NUMA node": str(CpuSet(pci.numa_nodes)) or "unknown",
+        readings: _Readings = {
+            facts.NUMA_NODE: str(CpuSet(pci.numa_nodes)) or "unknown",
             **_link(machine, pci, kind, address in idling),
             **ports.get(address, {}),
         }
         if kind == GPU and not gpus[address].withheld:
-            facts["access to the GPU"] = "possible"
+            readings[facts.GPU_ACCESS] = "possible"
         if kind in MAIN and (driver := machine.hardware.driver(address)) is not None:
-            facts["driver"] = driver or "none"
-            facts["driver version"] = machine.health.driver_version(driver) if driver else None
+            readings[facts.DRIVER] = driver or "none"
+            if driver:
+                readings[facts.DRIVER_VERSION] = machine.health.driver_version(driver)
         if kind in (GPU, NIC) and isinstance(machine.hardware, SysfsHardware):
-            facts["virtual functions"] = virtual[address]
+            readings[facts.VIRTUAL_FUNCTIONS] = virtual[address]
             domain = machine.health.iommu(address)  # DMA-FQ translates as DMA does
-            facts["IOMMU"] = domain and domain.removesuffix("-FQ")
+            readings[facts.IOMMU] = domain and domain.removesuffix("-FQ")
         if kind == BRIDGE and (control := machine.health.acs_control(address)) is not None:
-            facts["ACS redirection"] = "on" if control & ACS_REDIRECTS else "off"
+            readings[facts.ACS] = "on" if control & ACS_REDIRECTS else "off"
         model = (
             f"{pci.vendor_id:04x}:{pci.device_id:04x}" if pci.vendor_id and pci.device_id else ""
         )
-        known = {name: value for name, value in facts.items() if value is not None}
+        known = {fact: value for fact, value in readings.items() if value is not None}
         parts[address] = Part(kind, model, pci.parent, _slot(machine, pci, is_vm), known)
     return parts
 
@@ -126,9 +129,7 @@ def _slot(machine: Machine, pci: PciDevice, is_vm: bool) -> str:
     return "/".join((*steps, pci.root.rpartition(":")[2] if is_vm else pci.root))
 
 
-def _link(
-    machine: Machine, pci: PciDevice, kind: str, idles: bool
-) -> dict[str, str | float | None]:
+def _link(machine: Machine, pci: PciDevice, kind: str, idles: bool) -> _Readings:
     """Each link counts once, at the first function of its lower end."""
     is_upper_end = kind == BRIDGE and len(machine.bus.upstream(pci.address)) % 2
     if kind == BUILT_IN or is_upper_end or pci.address.function:
@@ -136,21 +137,21 @@ def _link(
     hop = machine.bus.hops(pci.address)[0]
     state = "down" if is_down(machine, pci.address) else "up" if hop.below.width else None
     if kind == OTHER:  # nothing says what its link does when it is idle
-        return {"link": state}
-    facts: dict[str, str | float | None] = {"link": state, "link width": hop.below.width}
+        return {facts.LINK: state}
+    readings: _Readings = {facts.LINK: state, facts.LINK_WIDTH: hop.below.width}
     if idles:
         has_both = hop.below.max_speed and (hop.above.max_speed or not hop.upper)
-        return facts | {"best link speed": hop.possible_speed if has_both else None}
+        return readings | {facts.BEST_LINK_SPEED: hop.possible_speed if has_both else None}
     bandwidth = hop.below.recorded_bandwidth if kind == NIC else None
-    return facts | {
-        "link speed": hop.below.speed,
-        "link bandwidth": bandwidth and round(bandwidth, 1),
+    return readings | {
+        facts.LINK_SPEED: hop.below.speed,
+        facts.LINK_BANDWIDTH: bandwidth and round(bandwidth, 1),
     }
 
 
-def _ports(machine: Machine) -> dict[PciAddress, dict[str, str | float | None]]:
+def _ports(machine: Machine) -> dict[PciAddress, _Readings]:
     """An adapter's RDMA ports or else its interfaces, which share their state."""
-    ports: dict[PciAddress, dict[str, str | float | None]] = {}
+    ports: dict[PciAddress, _Readings] = {}
     has_rdma = {nic.addresses[0] for nic in machine.bus.nics if nic.port}
     counts = Counter(
         nic.addresses[0] for nic in machine.bus.nics if not nic.members and not nic.port
@@ -164,13 +165,13 @@ def _ports(machine: Machine) -> dict[PciAddress, dict[str, str | float | None]]:
     for nic in own_nics:
         own = ports.setdefault(nic.addresses[0], {})
         if sees_host:
-            own["RDMA device"] = "present" if nic.addresses[0] in has_rdma else "missing"
+            own[facts.RDMA_DEVICE] = "present" if nic.addresses[0] in has_rdma else "missing"
         # Of several interfaces, only their names would say which is which.
         if nic.port or (nic.addresses[0] not in has_rdma and counts[nic.addresses[0]] == 1):
-            name = f"port {nic.port}" if nic.port else "interface"
-            own[f"{name} type"] = nic.kind if nic.port and nic.up is not None else None
-            own[f"{name} state"] = None if nic.up is None else "up" if nic.up else "down"
-            own[f"{name} rate"] = nic.rate if nic.up else None
+            port = nic.port or None
+            own[facts.PORT_TYPE.at(port)] = nic.kind if port and nic.up is not None else None
+            own[facts.PORT_STATE.at(port)] = None if nic.up is None else "up" if nic.up else "down"
+            own[facts.PORT_RATE.at(port)] = nic.rate if nic.up else None
     return ports
 
 
