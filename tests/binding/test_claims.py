@@ -164,6 +164,27 @@ assert job.stdout.read() == ""
 """)
 
 
+def test_exec_drops_the_claim(run):
+    program = "import os, topomap\nwith topomap.claim(1): os.execlp('sh', 'sh', '-c', 'echo; cat')"
+    run(f"""
+job = subprocess.Popen([sys.executable, "-c", {program!r}], stdin=-1, stdout=-1)
+job.stdout.readline()
+assert holders() == [None, None] and job.poll() is None
+job.communicate()
+""")
+
+
+def test_killing_the_holder_misses_only_orphans_outside_the_workers_group(run):
+    run("""
+import psutil
+script = "(sleep 600 &); (setsid sh -c 'echo $$; exec sleep 60 >&-' &); echo 0; cat"
+job = start("2", command=["sh", "-c", script])
+orphan = psutil.Process(int(job.stdout.readline()) + int(job.stdout.readline())); job.kill()
+assert job.stdout.read() == "" and holders() == [None, None] and orphan.status() != "zombie"
+orphan.kill()
+""")
+
+
 def test_a_job_does_not_wait_for_itself(run):
     run(f"""
 job = start("2", command=[{TOPOMAP!r}, "run", "--pick", "1", "--wait", "--", "true"])
