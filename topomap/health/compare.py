@@ -20,7 +20,7 @@ class Difference(NamedTuple):
     expected: str
     found: str
     is_fault: bool = True  # hardware is lost or degraded, or the layout has changed
-    devices: tuple[str, ...] = ()  # the GPUs and NICs that it bears on, as the norm names them
+    devices: tuple[str, ...] = ()  # the affected GPUs and NICs, by their names in the norm
 
 
 def compare(norm: Profile, other: Profile) -> list[Difference]:
@@ -104,7 +104,7 @@ def _layout(norm: Profile, other: Profile, changed: Sequence[Fact]) -> Iterator[
 
 def _memory(norm: Profile, other: Profile, same_nodes: bool) -> Iterator[Difference]:
     def differs(one: int, two: int) -> bool:
-        """Firmware and the kernel keep a little, and not always the same. A DIMM is more."""
+        """Firmware and the kernel reserve a varying amount of memory, but less than a DIMM."""
         return abs(one - two) > min(max(0.025 * one, 128 << 20), 12 << 30)
 
     def line(what: str, one: int, two: int) -> Difference:
@@ -139,7 +139,7 @@ def _names(profile: Profile, addresses: Sequence[PciAddress]) -> tuple[str, ...]
 def _absent(
     has: Profile, lacks: Profile, paired: set[PciAddress], *, is_lost: bool
 ) -> Iterator[Difference]:
-    """A switch stands for all that went with it, and a card's first function for the others."""
+    """One line covers a switch and the parts behind it, or all the functions of a card."""
     kinds = set(has.kinds).intersection(lacks.kinds)
     gone = {a for a, part in has.parts.items() if part.kind in kinds and a not in paired}
     causes: dict[PciAddress, list[PciAddress]] = {}
@@ -176,7 +176,7 @@ def _moved(norm: Profile, pairs: Pairs, moved: Sequence[PciAddress]) -> Iterator
 def _facts(
     norm: Profile, other: Profile, pairs: Pairs, elsewhere: set[PciAddress]
 ) -> Iterator[Difference]:
-    """A part that is `elsewhere` is on another node for a cause that has its own line."""
+    """The NUMA node of a part in `elsewhere` gets no line, because its cause already has one."""
     settings: dict[Fact, list[PciAddress]] = {}
     for address, theirs in pairs.items():
         ours, found = norm.parts[address], other.parts[theirs]
@@ -203,7 +203,7 @@ def _fact(norm: Profile, address: PciAddress, fact: Fact, found: str | float) ->
 
 
 def _setting(norm: Profile, other: Profile, fact: Fact, pairs: Pairs) -> Difference:
-    """One line for all the parts on which a setting differs. GPUs, NICs and drives hide others."""
+    """One line for a setting. It names only the GPUs, NICs and drives, if any are affected."""
     addresses = [a for a in pairs if norm.parts[a].kind in MAIN] or list(pairs)
     expected = {a: norm.parts[a].facts[fact] for a in addresses}
     found = {a: other.parts[pairs[a]].facts[fact] for a in addresses}
@@ -243,7 +243,7 @@ def _is_fault(
 
 
 def _links(norm: Profile, other: Profile, pairs: Pairs) -> Iterator[Difference]:
-    """Behind a switch, one GPU's lost link shows in all its pairs."""
+    """Changes are grouped by GPU, because a lost link to a switch shows in all the GPU's pairs."""
     changed = {}
     for ends, (kind, count) in norm.links.items():
         first, second = sorted(pairs.get(end, end) for end in ends)

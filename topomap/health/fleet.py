@@ -65,7 +65,7 @@ def diff(
             )
         if progress:
             progress(number + 1, len(subjects))
-    # One that recorded less may be like several. It joins the largest.
+    # A machine that recorded less may be like several groups, and joins the largest.
     groups: list[tuple[Profile, list[int]]] = []
     for one, members in sorted((each for alike in sorts.values() for each in alike), key=_order):
         _join(groups, one, members)
@@ -87,7 +87,8 @@ def _join(groups: list[tuple[Profile, list[int]]], one: Profile, members: list[i
     for position, (theirs, others) in enumerate(groups):
         if not compare(theirs, one):
             others += members
-            groups[position] = merged(theirs, one), others  # so two never meet through a third
+            # Merging keeps two unlike machines from joining through a third that recorded less.
+            groups[position] = merged(theirs, one), others
             return
     groups.append((one, members))
 
@@ -104,7 +105,7 @@ def _expand(subject: Subject) -> Sequence[str | Machine]:
     path = os.fspath(subject)
     try:
         names = sorted(os.listdir(path))
-    except OSError:  # loading it says why, unless it is a file
+    except OSError:  # the path is a file, or else `load` will report the error
         return [path]
     if "sys" in names:
         return [path]

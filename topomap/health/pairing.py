@@ -35,7 +35,7 @@ def pair(norm: Profile, other: Profile) -> Pairs:
 
 
 def merged(one: Profile, other: Profile) -> Profile:
-    """The first of two that are alike, with what only the other recorded."""
+    """Of two profiles that are alike, `one` with the facts that only `other` recorded."""
     ours = {theirs: address for address, theirs in pair(one, other).items()}
     parts = dict(one.parts)
     for address, part in other.parts.items():

@@ -25,16 +25,16 @@ _NVSWITCH_CLASS = 0x0680
 
 class Part(NamedTuple):
     kind: str
-    model: str  # its vendor and device ids
+    model: str  # the vendor and device ids
     parent: PciAddress | None
-    slot: str  # the way to it from its root, which stays when buses get other numbers
+    slot: str  # the path from the PCI root, which stays the same when buses are renumbered
     facts: Facts
 
 
 class Profile(NamedTuple):
     layout: Facts
     memory: dict[int, int]  # bytes, by node
-    kinds: tuple[str, ...]  # of the parts of which it lists all
+    kinds: tuple[str, ...]  # the kinds of part that the recording lists in full
     parts: dict[PciAddress, Part]
     # Between the GPUs whose direct links are known: the kind and the count, or "none".
     links: dict[tuple[PciAddress, PciAddress], tuple[str, int | None]]
@@ -66,14 +66,14 @@ def profile(machine: Machine) -> Profile:
 
 
 def _layout(machine: Machine) -> Facts:
-    """Causes come before their effects."""
+    """The CPU counts go from cause to effect, because `compare` reports the first that differs."""
     threads = max(map(len, machine.cores))
     layout: Facts = {facts.PACKAGES: len(machine.packages)} if machine.packages else {}
     if threads > 1 or machine.hardware.l3 or machine.packages:
         layout |= {facts.CORES: len(machine.cores), facts.SMT: threads}
     layout[facts.ONLINE_CPUS] = len(machine.cpus)
     nodes = machine.numa_nodes
-    if any(node.distances or node.memory_bytes for node in nodes):  # else a container masks them
+    if any(node.distances or node.memory_bytes for node in nodes):  # a container may mask nodes
         hosts = [node for node in nodes if node.cpus]
         bare = [n for n in nodes if not n.cpus and n.memory_kind in ("ordinary", "special")]
         layout |= {facts.NODES: len(hosts), facts.BARE_NODES: len(bare)}
@@ -124,7 +124,7 @@ def _kind(pci: PciDevice, is_named: bool) -> str:
 
 
 def _slot(machine: Machine, pci: PciDevice, is_vm: bool) -> str:
-    """Hyper-V makes a device's domain from its instance id."""
+    """A VM's slots omit the PCI domain, because Hyper-V makes it from a device's instance id."""
     steps = (f"{d.address.device}.{d.address.function}" for d in machine.bus.upstream(pci.address))
     return "/".join((*steps, pci.root.rpartition(":")[2] if is_vm else pci.root))
 
@@ -136,7 +136,7 @@ def _link(machine: Machine, pci: PciDevice, kind: str, idles: bool) -> _Readings
         return {}
     hop = machine.bus.hops(pci.address)[0]
     state = "down" if is_down(machine, pci.address) else "up" if hop.below.width else None
-    if kind == OTHER:  # nothing says what its link does when it is idle
+    if kind == OTHER:  # an unknown device may slow or narrow its link when idle
         return {facts.LINK: state}
     readings: _Readings = {facts.LINK: state, facts.LINK_WIDTH: hop.below.width}
     if idles:
@@ -150,7 +150,7 @@ def _link(machine: Machine, pci: PciDevice, kind: str, idles: bool) -> _Readings
 
 
 def _ports(machine: Machine) -> dict[PciAddress, _Readings]:
-    """An adapter's RDMA ports or else its interfaces, which share their state."""
+    """Each adapter's RDMA ports, or else its interface: a port's interface repeats its state."""
     ports: dict[PciAddress, _Readings] = {}
     has_rdma = {nic.addresses[0] for nic in machine.bus.nics if nic.port}
     counts = Counter(
@@ -166,7 +166,7 @@ def _ports(machine: Machine) -> dict[PciAddress, _Readings]:
         own = ports.setdefault(nic.addresses[0], {})
         if sees_host:
             own[facts.RDMA_DEVICE] = "present" if nic.addresses[0] in has_rdma else "missing"
-        # Of several interfaces, only their names would say which is which.
+        # Several interfaces of one adapter are left out, since only names tell them apart.
         if nic.port or (nic.addresses[0] not in has_rdma and counts[nic.addresses[0]] == 1):
             port = nic.port or None
             own[facts.PORT_TYPE.at(port)] = nic.kind if port and nic.up is not None else None
