@@ -150,7 +150,7 @@ def test_ranks_that_name_their_gpus_in_reverse_get_a_share_each(share):
         variables = f"LOCAL_RANK={rank} LOCAL_WORLD_SIZE=4 CUDA_VISIBLE_DEVICES=0,7"
         return share(variables, "--near", f"cuda:{1 - rank % 2}")["cpus"]
 
-    assert [cpus(rank) for rank in range(4)] == ["16-23", "0-7", "24-31", "8-15"]
+    assert [cpus(rank) for rank in range(4)] == ["16-23", "8-15", "24-31", "0-7"]
 
 
 @pytest.mark.parametrize("launcher", ["LOCAL_RANK", "FLUX_TASK_LOCAL_ID"])

@@ -1,10 +1,10 @@
 """Which cores: the placements that a layout gets from the planner."""
 
-from topomap.decision.layout import Layout
-from topomap.decision.situation import Situation
+from topomap.decision.situation import Layout, Situation
 from topomap.model.cpuset import CpuSet
+from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus
-from topomap.placement.planner import Planner, describe, slice_owners, threads_within_quota
+from topomap.placement.planner import Planner, describe, threads_within_quota
 from topomap.placement.values import Placement
 
 
@@ -18,27 +18,25 @@ def allot(case: Situation, layout: Layout) -> list[Placement]:
     planner = Planner(case.machine, scope.cpus, options, scope.has_isolated)
     if not layout.workers:
         return [_within_quota(case, _undivided(case, layout, planner), 1)]
-    plan = planner.place(
-        layout.workers,
-        count=options["cores_per_worker"],
-        widen=bool(options["widen"]),
-        slices=_owners(case, *layout.workers) if layout.sliced else None,
-    )
+    count, widen = options["cores_per_worker"], bool(options["widen"])
+    try:
+        plan = planner.place(layout.workers, count=count, widen=widen, slices=layout.slices)
+    except PlanError:
+        if not layout.fallback:
+            raise
+        return allot(case, layout.fallback)
     if not layout.seats:
         return [_within_quota(case, placement, len(plan)) for placement in plan]
-    own = [plan[seat] for seat in layout.seats]
+    own, size = [plan[seat] for seat in layout.seats], case.rank and case.rank.size
     placement = own[0]
-    if [layout.workers[seat] for seat in layout.seats] != [layout.gpus]:
+    has_empty_seats = size and size < len(plan)  # They take nothing of a quota.
+    if has_empty_seats or [layout.workers[seat] for seat in layout.seats] != [layout.gpus]:
         cpus = CpuSet().union(*(each.cpus for each in own))
         placement = _described(case, layout.gpus, cpus)._replace(rank=placement.rank)
-    elif case.rank and case.rank.size and case.rank.size < len(plan):  # Some seats stay empty.
-        placement = placement._replace(threads=_described(case, (), placement.cpus).threads)
-    placement = placement._replace(shared=layout.shared or any(each.shared for each in own))
-    return [_within_quota(case, placement, len(plan))]
-
-
-def _owners(case: Situation, *workers: Gpus) -> Gpus:
-    return case.scope.gpus or slice_owners(case.machine, case.scope.cpus, workers)
+    # With more GPUs than cores, the slices of ranks that are not in the plan overlap this one.
+    is_crowded = len(layout.slices or ()) > len(planner.cores) and case.rank and size != len(plan)
+    shared = layout.shared or bool(is_crowded) or any(each.shared for each in own)
+    return [_within_quota(case, placement._replace(shared=shared), len(plan))]
 
 
 def _described(case: Situation, gpus: Gpus, cpus: CpuSet) -> Placement:
@@ -69,7 +67,7 @@ def _near_part(case: Situation, gpus: Gpus, planner: Planner) -> CpuSet:
     pools = -(-(me.size or 1) // max(neighbours // len(gpus), 1))
     cpus = planner.place([gpus], workers=pools)[0].cpus
     if widen:  # It adds only its own part of the idle cores.
-        cpus |= planner.place([gpus], widen=True, slices=_owners(case, gpus))[0].cpus
+        cpus |= planner.place([gpus], widen=True, slices=case.slice_owners(gpus))[0].cpus
     return cpus
 
 

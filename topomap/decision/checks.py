@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from topomap.decision.allot import allot
 from topomap.decision.conflicts import openmp_binds
-from topomap.decision.layout import Layout, by_masks
+from topomap.decision.layout import by_masks
 from topomap.decision.plan import plan_warnings
-from topomap.decision.situation import Situation
+from topomap.decision.situation import Layout, Situation
 from topomap.decision.state import FOLLOW
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing

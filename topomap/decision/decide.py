@@ -12,10 +12,10 @@ from topomap.decision.conflicts import OPENMP_PLACES, conflicts
 from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
 from topomap.decision.launchers import read_rank
-from topomap.decision.layout import Layout, is_share, lay_out
+from topomap.decision.layout import is_share, lay_out
 from topomap.decision.plan import network_for
 from topomap.decision.request import POLICIES, Binding, Decision, Observation, Request
-from topomap.decision.situation import Situation, find_situation
+from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet

@@ -56,6 +56,10 @@ class Launcher:
     def gpus_per_rank(self, env: Env) -> int | None:
         return None
 
+    def gpus_here(self, env: Env) -> int | None:
+        """The number of GPUs that its ranks on this machine have between them."""
+        return None
+
     def imitator(self, env: Env) -> str | None:
         """The framework that set its variable in its stead, and chooses GPUs in another way."""
         return None
@@ -143,6 +147,11 @@ class Slurm(Launcher):
         )
         older = re.findall(r"(?:^|[,:=])([0-9]{1,6})(?=,|$)", env.get("SLURM_GPUS_PER_TASK", ""))
         return sum(map(int, tres or older)) or None
+
+    def gpus_here(self, env: Env) -> int | None:
+        """The step's, however they are bound to its tasks."""
+        count = env.get("SLURM_GPUS_ON_NODE", "").strip()
+        return int(count) if re.fullmatch("[1-9][0-9]{0,5}", count) else None
 
 
 _OMPI, _MV2 = "OMPI_COMM_WORLD_LOCAL", "MV2_COMM_WORLD_LOCAL"

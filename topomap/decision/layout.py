@@ -1,12 +1,13 @@
 """Who else divides the scope. `RULES` is the manual's table "Under a launcher", row for row."""
 
-from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Callable
+from typing import Final
 
 from topomap.decision.launchers import Rank
-from topomap.decision.situation import Situation
+from topomap.decision.seats import among_chosen, among_hidden
+from topomap.decision.situation import Layout, Situation
 from topomap.model.errors import PlanError
-from topomap.placement.closest import closest, dealt
+from topomap.placement.closest import closest
 from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups
 from topomap.placement.options import DEFAULTS
 
@@ -14,17 +15,6 @@ from topomap.placement.options import DEFAULTS
 _ABOUT_CORES: Final = (
     "cores_per_worker", "smt", "threads_per_core", "reserve", "p_cores", "isolated", "omp"
 )  # fmt: skip
-
-
-class Layout(NamedTuple):
-    gpus: Gpus  # this process's
-    workers: Sequence[Gpus] = ()  # all that divide the scope; empty if the others are unknown
-    seats: Sequence[int] = ()  # which of the workers this process is; empty if it starts them all
-    sliced: bool = False  # each worker keeps to the slices of its GPUs
-    shared: bool = False  # workers that are not listed may get the same cores
-    is_launcher: bool = False  # the process probably starts workers of its own
-    announced: Gpus = ()  # what the device variables name, if not `gpus`
-    cause: str | None = None  # why the process is left alone
 
 
 Rule = Callable[[Situation], Layout | None]
@@ -59,7 +49,8 @@ def _uncertain(case: Situation) -> Layout | None:
 def _new_workers(case: Situation) -> Layout | None:
     if case.request.role != "workers":
         return None
-    return Layout((), _assigned(case, case.request.size, case.each), sliced=case.scope.sliced)
+    assigned = _assigned(case, case.request.size, case.each)
+    return Layout((), assigned, slices=case.slices(*assigned))
 
 
 def _no_launcher(case: Situation) -> Layout | None:
@@ -78,31 +69,12 @@ def _only_task(case: Situation) -> Layout | None:
     return own._replace(is_launcher=True)
 
 
-def _follower(case: Situation) -> Layout | None:
-    if case.request.role != "follower":
-        return None
-    me, near = _rank(case), case.near
-    groups = gpu_groups(case.machine, case.devices, me.size, case.each)
-    own = list(dict.fromkeys(next((g for g in groups if gpu in g), (gpu,)) for gpu in near))
-    if not set(own) <= set(groups):
-        return Layout(near, [near], [0], sliced=True)
-    homes = [{gpu.cpus for gpu in group} for group in own]
-    neighbours = [group for group in groups if {gpu.cpus for gpu in group} == homes[0]]
-    is_few = me.size and me.size <= len(neighbours) and near[0].locality != "unknown"
-    if me.size and is_few and set(own) <= set(neighbours):
-        others = [] if case.options["cores_per_worker"] else groups
-        return Layout(
-            near, own[:1] * me.size + [g for g in others if g not in neighbours], [me.rank]
-        )
-    each = -(-(me.size or 1) // len(groups))
-    turn = dealt(me.size, each, len(groups))[me.rank] if me.size else 0
-    return Layout(near, groups * each, [turn * len(groups) + groups.index(g) for g in own])
-
-
 def _shown_own_gpus(case: Situation) -> Layout | None:
     if not case.own_gpus:
         return None
     me, gpus = _rank(case), case.near or case.own_gpus
+    if case.scope.sliced and not me.bound and set(gpus) <= set(case.own_gpus):
+        return among_hidden(case, me, gpus)
     is_apart = me.bound and len(case.scope.cpus) * (me.size or 0) <= len(case.machine.cpus)
     return _among_unknown(case, gpus, shared=not is_apart)
 
@@ -127,38 +99,53 @@ def _bound(case: Situation) -> Layout | None:
     return Layout(gpus, shared=len(case.scope.cpus) * len(assigned) > len(case.machine.cpus))
 
 
-def _names_target(case: Situation) -> Layout | None:
+def _chose_gpus(case: Situation) -> Layout | None:
+    me, near = _rank(case), case.near
+    if not near or me.size == 1 or not set(near) <= set(case.devices):
+        return None
+    groups = _groups(case)
+    left_over = case.devices[sum(map(len, groups)) :]
+    layout = among_chosen(case, me, near, [*groups, left_over] if left_over else groups)
+    if not me.size or case.scope.sliced:
+        return layout
+    # A count of cores may be too large for every seat to have it. Then the rank has to guess
+    # that the others keep to their default GPUs.
+    guess = _of_ranks(case)
+    guess[me.rank] = layout.gpus
+    return layout._replace(fallback=Layout(layout.gpus, guess, [me.rank], shared=True))
+
+
+def _other_target(case: Situation) -> Layout | None:
     if not (near := case.near):
         return None
-    me, assigned = _rank(case), _of_ranks(case)
-    index = me.rank
-    if assigned[index] != near:
-        owners = [rank for rank, gpus in enumerate(assigned) if set(near) <= set(gpus)]
-        places = {(gpu.cpus, gpu.locality == "unknown") for gpu in (*near, *assigned[index])}
-        if not owners or index in owners:
-            assigned = assigned if owners else [near] * len(assigned)
-        elif places == {(near[0].cpus, False)}:
-            assigned[index] = near
-        else:
-            index = owners[me.rank * len(owners) // len(assigned)]
-    return Layout(assigned[index], assigned, [index], case.scope.sliced)
+    me = _rank(case)
+    # The ranks of the job's own GPUs leave no cores free for a rank with another GPU.
+    addresses = {gpu.pci for gpu in case.devices}
+    is_stray = any(addresses and d.kind == "gpu" and d.pci not in addresses for d in near)
+    shared = is_stray and me.size != 1
+    if is_stray and case.request.role == "follower":
+        return Layout(near, [near], [0], case.slice_owners(near), shared)
+    ranks = _of_ranks(case)
+    # A lone rank that names one of its own GPUs still has them all.
+    gpus = ranks[0] if me.size == 1 and not case.is_followed and {*near} <= {*ranks[0]} else near
+    return Layout(gpus, [gpus] * len(ranks), [me.rank], case.slices(gpus), shared)
 
 
 def _one_of_ranks(case: Situation) -> Layout:
     assigned, rank = _of_ranks(case), _rank(case).rank
-    return Layout(assigned[rank], assigned, [rank], case.scope.sliced)
+    return Layout(assigned[rank], assigned, [rank], case.slices(*assigned))
 
 
 RULES: list[Rule] = [
     _uncertain,
     _new_workers,
     _no_launcher,
-    _follower,
     _only_task,
     _shown_own_gpus,
     _size_unknown,
     _bound,
-    _names_target,
+    _chose_gpus,
+    _other_target,
     _one_of_ranks,
 ]
 
@@ -178,13 +165,13 @@ def _whole_job(case: Situation) -> Layout:
     shared = len(gpus) == 1 and is_unasked and case.hides_gpus
     count = sum(device.name.startswith("gpu:") for device in gpus) or len(gpus)
     is_one_worker = case.each == "auto" or count <= case.each or case.options["omp"]
-    return Layout(gpus, [gpus], [0], case.scope.sliced, shared, is_launcher=not is_one_worker)
+    return Layout(gpus, [gpus], [0], case.slices(gpus), shared, is_launcher=not is_one_worker)
 
 
 def _among_unknown(case: Situation, gpus: Gpus, *, shared: bool) -> Layout:
-    """The other ranks' GPUs are not known, so only a slice sets this rank's cores apart."""
+    """The other ranks' GPUs are not known, so they may take the same cores, or the same slice."""
     if case.scope.sliced and gpus and not _rank(case).bound:  # A launcher's mask is its slice.
-        return Layout(gpus, [gpus], [0], sliced=True)
+        return Layout(gpus, [gpus], [0], case.slices(gpus), shared)
     return Layout(gpus, shared=shared)
 
 
@@ -200,26 +187,31 @@ def _assigned(case: Situation, workers: int | None, each: Each) -> list[Gpus]:
 
 def _of_ranks(case: Situation) -> list[Gpus]:
     """The devices that each rank has by default. With no size, there is a rank for each GPU."""
-    return _assigned(case, _rank(case).size, _each(case))
+    each, near = _each(case), case.near
+    if each == 1 and 1 < len(near) <= len(case.devices) and case.request.role != "follower":
+        each = len(near) if all(device.pci for device in near) else 1  # All probably name as many.
+    return _assigned(case, _rank(case).size, each)
+
+
+def _groups(case: Situation) -> list[Gpus]:
+    return gpu_groups(case.machine, case.devices, _rank(case).size, _each(case))
 
 
 def _each(case: Situation) -> Each:
-    """How many devices each rank has, going by the launcher or this rank where no option says."""
-    if case.each != 1 or case.is_listed:
-        return case.each
-    me, visible = _rank(case), len(case.devices)
+    """How many devices each rank has. A launcher's count holds if each sees the GPUs of all."""
+    me = _rank(case)
     given = me.launcher.gpus_per_rank(case.machine.env) if me.launcher else None
-    if given and given * (me.size or 0) == visible:  # Every rank sees the GPUs of all.
-        return given
-    # The other ranks probably name as many GPUs as this one.
-    return len(case.near) if 1 < len(case.near) <= visible and all(d.pci for d in case.near) else 1
+    is_unasked = case.each == 1 and not case.is_listed
+    return (
+        given if given and is_unasked and given * (me.size or 0) == len(case.devices) else case.each
+    )
 
 
 def by_masks(case: Situation) -> dict[int, Gpus]:
     """Under `--map closest`, the GPUs of this rank, and of the others if their masks are known."""
     if case.options["map"] != "closest" or not (me := case.rank) or not me.bound:
         return {}
-    groups = gpu_groups(case.machine, case.devices, me.size, _each(case))
+    groups = _groups(case)
     size = max(me.size or len(groups), me.rank + 1)
     masks = {rank: mask for rank, mask in me.masks.items() if rank < size}
     return closest(case.machine, groups, {me.rank: case.scope.cpus} | masks, size)

@@ -1,5 +1,6 @@
-"""All that is known of a request before its cores are chosen."""
+"""All that is known of a request before its cores are chosen, and the layout that follows."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from topomap.decision.environment import Environment
@@ -12,6 +13,21 @@ from topomap.discovery.machine import Machine
 from topomap.model.errors import ParseError
 from topomap.placement.mapping import Each, Gpus, chosen_devices
 from topomap.placement.options import Options
+from topomap.placement.planner import slice_owners
+
+
+class Layout(NamedTuple):
+    """Who divides the scope."""
+
+    gpus: Gpus  # this process's
+    workers: Sequence[Gpus] = ()  # all that divide the scope; empty if the others are unknown
+    seats: Sequence[int] = ()  # which of the workers this process is; empty if it starts them all
+    slices: Gpus | None = None  # the GPUs that have a slice, if each worker keeps to its GPUs'
+    shared: bool = False  # workers that are not listed may get the same cores
+    is_launcher: bool = False  # the process probably starts workers of its own
+    announced: Gpus = ()  # what the device variables name, if not `gpus`
+    cause: str | None = None  # why the process is left alone
+    fallback: "Layout | None" = None  # for where these workers cannot all have a count of cores
 
 
 class Situation(NamedTuple):
@@ -53,6 +69,13 @@ class Situation(NamedTuple):
     def is_followed(self) -> bool:
         """Whether what is decided here is, or is part of, a followed job."""
         return self.request.role == "job" or self.request.job is not None
+
+    def slice_owners(self, *workers: Gpus) -> Gpus:
+        return self.scope.gpus or slice_owners(self.machine, self.scope.cpus, workers)
+
+    def slices(self, *workers: Gpus) -> Gpus | None:
+        """The GPUs that have a slice, if these workers are to keep to theirs."""
+        return self.slice_owners(*workers) if self.scope.sliced else None
 
     @property
     def hides_gpus(self) -> bool:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 
 from topomap.decision.conflicts import FRAMEWORKS, OPENMP_PLACES, openmp_variables
-from topomap.decision.layout import Layout, has_peers, is_share
+from topomap.decision.layout import has_peers, is_share
 from topomap.decision.request import Request
-from topomap.decision.situation import Situation
+from topomap.decision.situation import Layout, Situation
 from topomap.decision.state import FOLLOW, PLACEMENT
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES

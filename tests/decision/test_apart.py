@@ -1,0 +1,196 @@
+"""Two ranks of one job have a core in common only if both are `shared`."""
+
+import itertools
+import random
+
+import pytest
+
+import topomap
+from tests.decision.test_following import Followed
+from tests.decision.test_nesting import RUN, Program
+from tests.helpers import SERVER, assert_disjoint, load_once
+from tests.placement.test_guarantees import generate
+from topomap import CpuSet
+from topomap.model.drivers import Slot
+
+
+def assert_apart_or_shared(machine, placements):
+    held = [CpuSet(core.first for core in machine.cores if core & p.cpus) for p in placements]
+    for (a, ours), (b, theirs) in itertools.combinations(zip(placements, held, strict=True), 2):
+        assert not ours & theirs or (a.shared and b.shared), (a, b)
+
+
+def server(allowed=None):
+    machine = load_once(SERVER)
+    return topomap.Machine(machine.source._replace(cpus=machine.cpus_near(*allowed or ["all"])))
+
+
+def torchrun(machine, rank, size, **request):
+    return Program(machine).rank(rank, size).bind({"launcher_env": machine.env}, **RUN, **request)
+
+
+def naming(machine, gpus, **options):
+    return [
+        torchrun(machine, rank, len(gpus), near=f"cuda:{gpu}", **options)
+        for rank, gpu in enumerate(gpus)
+    ]
+
+
+def selecting(machine, gpus, **options):
+    job = Followed(Program(machine), **options)
+    names = [machine.catalog.visible[gpu].name[4:] for gpu in gpus]
+    return [job.selects(gpu, process=job.rank(n, len(gpus))) for n, gpu in enumerate(names)]
+
+
+def tasks(machine, gpus, *, withheld=False, counted=False, **options):
+    """Slurm's tasks, each shown one GPU by its variable, or by what its cgroup lets it open."""
+    ranks, visible = [], machine.catalog.visible
+    for rank, gpu in enumerate(gpus):
+        env = {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": str(len(gpus))}
+        env |= {"SLURM_GPUS_ON_NODE": str(len(set(gpus)))} if counted else {}
+        env["CUDA_VISIBLE_DEVICES"] = "0" if withheld else visible[gpu].name[4:]
+        others = frozenset(Slot(g.pci) for g in machine.gpus if withheld and g != visible[gpu])
+        own = topomap.Machine(machine.source._replace(env=env, withheld=others))
+        ranks.append(Program(own).bind(**RUN, **options))
+    return ranks
+
+
+def placed(ranks):
+    return [rank.placement for rank in ranks]
+
+
+IN_BLOCKS, IN_TURN = [rank // 2 for rank in range(16)], [*range(8)] * 2
+
+
+@pytest.mark.parametrize("how", [naming, selecting])
+@pytest.mark.parametrize(
+    ("gpus", "cores"),
+    [
+        pytest.param(IN_BLOCKS, 8, id="two ranks a GPU, in blocks"),
+        pytest.param(IN_TURN[::-1], 8, id="two ranks a GPU, in turn from the last"),
+        pytest.param([0, 4, 1, 5, 2, 6, 3, 7], 16, id="a GPU each, in any order"),
+        pytest.param([2, 3, 4, 5, 6, 7], 16, id="fewer ranks than GPUs get their slices"),
+        pytest.param([7, 7], 32, id="no more ranks than neighbouring GPUs may choose any"),
+        pytest.param([*range(8), *range(4)], 8, id="an uneven deal, in turn"),
+    ],
+)
+def test_ranks_that_choose_their_gpus_are_apart(how, gpus, cores):
+    ranks = placed(how(server(), gpus))
+    assert_disjoint([rank.cpus for rank in ranks], len(gpus))
+    assert {(rank.threads, rank.fit, rank.shared) for rank in ranks} == {(cores, "local", False)}
+    assert [rank.devices for rank in ranks] == [(f"gpu:{gpu}",) for gpu in gpus]
+
+
+def test_ranks_that_name_two_gpus_each_have_the_slices_of_both():
+    pairs = ["0,1", "2,4", "3,5", "6,7"]
+    ranks = placed(naming(server(), pairs, smt=False))
+    assert [str(rank.cpus) for rank in ranks] == ["0-31", "32-47,64-79", "48-63,80-95", "96-127"]
+
+
+def test_a_rank_of_an_uneven_deal_is_shared_unless_its_gpu_fits_the_order():
+    ranks = placed(naming(server(), [rank // 2 for rank in range(12)]))
+    assert [rank.shared for rank in ranks[:4]] == [False, False, False, True]
+
+
+@pytest.mark.parametrize("how", [naming, selecting])
+def test_ranks_that_choose_part_of_a_group_are_shared(how):
+    first, second, *_ = placed(how(server(), [0, 1, 2, 3], gpus_per_worker=2))
+    assert first.cpus == second.cpus and first.shared and second.shared
+    two = placed(how(server(), [0, 1], gpus_per_worker=2))
+    assert not two[0].cpus & two[1].cpus and not two[0].shared
+
+
+def test_a_count_of_cores_that_not_every_seat_can_have_is_a_guess():
+    ranks = placed(naming(server(), [0, 4], cores_per_worker=40, smt=False))
+    assert [(str(r.cpus), r.shared) for r in ranks] == [("0-39", True), ("64-103", True)]
+
+
+def test_a_rank_with_a_gpu_that_is_not_the_jobs_is_shared():
+    job = Followed(Program(server(), {"CUDA_VISIBLE_DEVICES": "0,1"}))
+    assert job.selects(2, process=job.rank(1, 2)).placement.shared
+    assert job.rank(1, 2).bind(near="gpu:2").placement.shared
+
+
+@pytest.mark.parametrize("counted", [False, True])
+@pytest.mark.parametrize("gpus", [IN_BLOCKS, IN_TURN], ids=["in blocks", "in turn"])
+def test_tasks_that_are_shown_the_same_gpu_divide_its_slice(gpus, counted):
+    ranks = tasks(server(), gpus, counted=counted, slice=True, omp=True)
+    assert_disjoint([rank.placement.cpus for rank in ranks], 16)
+    for rank, gpu in zip(ranks, gpus, strict=True):
+        assert rank.placement.cpus <= server().cpus_near(f"core:{16 * gpu}-{16 * gpu + 15}")
+        assert rank.env["OMP_PLACES"].count("{") == 8 and not list(rank.warnings)
+
+
+def test_a_task_whose_gpu_fits_no_order_is_shared_and_binds_no_threads():
+    fifth = tasks(server(), [0, 1, 2, 3] * 2 + [4, 5, 6, 7] * 2, slice=True, omp=True)[4]
+    assert fifth.placement.shared and "OMP_PLACES" not in fifth.env
+    assert [warning.code for warning in fifth.warnings] == ["omp-unset"]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "gpus", "cores"),
+    [
+        pytest.param(["all", "~core:0"], range(8), [16, 16, 16, 15] + [16] * 4, id="Frontier"),
+        pytest.param(["numa:0"], [0, 1, 4, 5], [16] * 4, id="a cpuset on one socket"),
+        pytest.param(["core:0-15,64-79"], [3] * 8, [2] * 8, id="one GPU for the whole step"),
+    ],
+)
+def test_tasks_that_may_open_only_their_own_gpu_divide_the_cpuset(allowed, gpus, cores):
+    ranks = placed(tasks(server(allowed), gpus, withheld=True, counted=True, slice=True))
+    assert_disjoint([rank.cpus for rank in ranks], len(gpus))
+    assert [rank.threads for rank in ranks] == cores and not any(rank.shared for rank in ranks)
+
+
+OPTIONS = {
+    "map": ["block", "closest"],
+    "gpus_per_worker": [2, "auto"],
+    "cores_per_worker": [1, 2],
+    "smt": [False],
+    "threads_per_core": [1],
+    "widen": ["package"],
+    "reserve": ["1/numa", "1/l3"],
+    "p_cores": [True],
+    "slice": [True],
+    "isolated": [True],
+    "omp": [True],
+    "nic": [True],
+    "memory": ["bind"],
+    "memory_nodes": ["fast"],
+    "rebind": [True],
+    "isolate": [True],
+}
+
+
+@pytest.mark.parametrize("seed", range(400))
+def test_whole_jobs(seed):
+    """Any machine, cpuset and options, for each way in which ranks can come by their GPUs."""
+    rng = random.Random(seed)
+    while not (count := len((machine := generate(rng)).catalog.visible)):
+        pass
+    how = ("default", "naming", "selecting", "shown", "withheld")[seed % 5]
+    options = {name: rng.choice(OPTIONS[name]) for name in rng.sample(list(OPTIONS), seed % 4)}
+    order, turns = rng.sample(range(count), count), rng.choice([0, 0, 1, 2, 3])
+    if how in ("shown", "withheld"):
+        options |= {"slice": True} if rng.random() < 0.8 else {}
+        order = sorted(order, key=lambda gpu: machine.catalog.visible[gpu].name) if turns else order
+    gpus = rng.choice([order * turns, sorted(order * turns, key=order.index)])
+    gpus = gpus or order[: rng.randint(1, count)]
+    try:
+        if how == "default":
+            size = rng.randint(2, 12)
+            ranks = [torchrun(machine, n, size, **options) for n in range(size)]
+        elif how == "naming":
+            ranks = naming(machine, gpus, **options)
+        elif how == "selecting":
+            ranks = selecting(machine, gpus, **{k: v for k, v in options.items() if k != "omp"})
+        else:
+            ranks = tasks(machine, gpus, withheld=how == "withheld", counted=True, **options)
+    except topomap.PlanError:  # only these options can ask for more than there is
+        assert options.keys() & {"gpus_per_worker", "cores_per_worker", "reserve"}
+        return
+    assert_apart_or_shared(machine, placed(ranks))
+    for rank in ranks:
+        assert rank.placement.cpus <= (
+            machine.cpus if "rebind" in options else machine.allowed_cpus
+        )
+        assert not (len(ranks) > 1 and rank.placement.shared and "OMP_PLACES" in rank.env)
