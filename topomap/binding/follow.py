@@ -12,6 +12,7 @@ from topomap.binding.targets import selectors_for
 from topomap.decision.environment import Environment
 from topomap.decision.following import follower
 from topomap.decision.request import Request
+from topomap.decision.state import FOLLOW
 from topomap.model.errors import Notices, SelectorError, printable
 from topomap.placement.options import Options, Policy, with_defaults
 
@@ -48,7 +49,7 @@ def on_select(kind: str, device: Any, selected: list[str]) -> list[str]:
     if device is None or device < 0 or kind == "cpu":  # it selects nothing
         return []
     if not (job := Environment(os.environ).job):
-        return []
+        return [f"this process is not pinned: {FOLLOW} is damaged"]
     machine, _ = load_for_binding()
     target = device if kind == "accelerator" else SimpleNamespace(type=kind, index=device)
     (selector,) = map(str, selectors_for(machine, target))

@@ -7,7 +7,6 @@ from topomap.decision.conflicts import openmp_binds
 from topomap.decision.layout import by_masks
 from topomap.decision.plan import plan_warnings
 from topomap.decision.situation import Layout, Situation
-from topomap.decision.state import FOLLOW
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
 from topomap.placement.mapping import needs_size
@@ -70,7 +69,7 @@ def _launcher_bound(case: Situation, layout: Layout, planned: Planned) -> Iterat
 
 
 def _rank_unreliable(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
-    if case.near or case.is_followed or FOLLOW in case.seen.env:
+    if case.near or case.is_followed or case.env.job:
         return
     if case.rank and case.rank.launcher and (name := case.rank.launcher.imitator(case.seen.env)):
         yield Notice(

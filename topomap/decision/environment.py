@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.state import FOLLOW, Job, read_state
+from topomap.decision.state import read_job, read_state
 
 
 class Environment:
@@ -10,15 +10,11 @@ class Environment:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self.variables, self.state = variables, read_state(variables)
+        self.job = read_job(variables)  # the followed job that the process is part of
         # A variable that has changed since topomap exported it has become the user's.
         exported = self.state.exported.items()
         self.ours = {name: value for name, value in exported if variables.get(name) == value}
         self.users = {name: value for name, value in variables.items() if name not in self.ours}
-
-    @property
-    def job(self) -> Job | None:
-        """The followed job that the process is part of."""
-        return Job.decode(self.variables[FOLLOW]) if self.variables.get(FOLLOW) else None
 
     def may_set(self, name: str) -> bool:
         """Whether the user has left a variable to topomap. An empty one counts as unset."""

@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from types import UnionType
+from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
 from topomap.decision.launchers import launcher_variables
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
-from topomap.placement.options import Options
+from topomap.placement.options import OPTIONS, Options, with_defaults
 from topomap.placement.values import Placement
 from topomap.vendors import visibility
 
+T = TypeVar("T")
 PLACEMENT, FOLLOW = "TOPOMAP_PLACEMENT", "TOPOMAP_FOLLOW"
 VARIABLES = (PLACEMENT, FOLLOW, FOUND_CPUS, APPLIED_CPUS, "TOPOMAP_DEVICE", "TOPOMAP_DEVICE_INDEX")
 _DEEPEST = 16  # the holders that are kept, so that the variable stays small
@@ -44,12 +46,6 @@ class Job(NamedTuple):
     def encode(self) -> str:
         return json.dumps(self._asdict() | {"cpus": str(self.cpus)}, separators=(",", ":"))
 
-    @classmethod
-    def decode(cls, text: str) -> "Job":
-        fields: dict[str, Any] = json.loads(text)
-        fields.update(cpus=CpuSet(fields["cpus"]), gpus=tuple(fields["gpus"]))
-        return cls(**fields)
-
 
 class State(NamedTuple):
     placement: Placement | None = None
@@ -76,20 +72,41 @@ def state_variables(state: State, found: CpuSet) -> dict[str, str]:
 
 def read_state(env: Mapping[str, str]) -> State:
     """An empty state, if there is none or it is damaged."""
+    return _read(State, env.get(PLACEMENT)) or State()
 
-    def fields(entry: Any, kind: Any) -> Any:
-        plain = {k: tuple(v) if isinstance(v, list) else v for k, v in entry.items()}
-        return {k: plain[k] for k in kind._fields if k in plain} | {"cpus": CpuSet(entry["cpus"])}
 
+def read_job(env: Mapping[str, str]) -> Job | None:
+    """None, if there is none or it is damaged."""
+    return _read(Job, env.get(FOLLOW))
+
+
+def _read(kind: type[T], text: str | None) -> T | None:
     try:
-        document = json.loads(env[PLACEMENT])
-        placement = fields(document["placement"], Placement)
-        return State(
-            Placement(**placement | {"pci": tuple(map(PciAddress, placement["pci"]))}),
-            dict(document["worker"]),
-            document.get("pid"),
-            tuple(Holder(**fields(entry, Holder)) for entry in document.get("holders", ())),
-            dict(document.get("exported", {})),
-        )
-    except (LookupError, ValueError, TypeError, AttributeError):
-        return State()
+        return cast(T, _typed(kind, json.loads(text))) if text else None
+    except (ValueError, TypeError, AttributeError, RecursionError):
+        return None
+
+
+def _typed(kind: Any, value: Any) -> Any:
+    """JSON as the type that an annotation gives. It raises if the two differ.
+
+    Another release may have written it, so unknown fields are dropped, and absent ones default.
+    """
+    origin, parts = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):  # It is always `X | None`.
+        return None if value is None else _typed(parts[0], value)
+    if origin is tuple and isinstance(value, list):
+        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        return tuple(_typed(*pair) for pair in zip(kinds, value, strict=True))
+    if origin is Mapping:
+        return {name: _typed(parts[1], each) for name, each in value.items()}
+    if kind is Options:
+        return with_defaults({k: each for k, each in value.items() if k in OPTIONS}, "follow")
+    if hasattr(kind, "_fields"):
+        hints = kind.__annotations__
+        return kind(**{k: _typed(hints[k], each) for k, each in value.items() if k in hints})
+    if kind in (CpuSet, PciAddress):
+        return kind(_typed(str, value))
+    if value in parts if origin is Literal else type(value) is kind:
+        return value
+    raise TypeError(kind)

@@ -37,9 +37,7 @@ def end_following(case: Situation) -> Changes:
     """An explicit target ends following, so the hook cannot undo it. So do `run`'s options."""
     request = case.request
     is_explicit = case.named.devices or (case.seen.before_start and request != Request())
-    return (
-        {FOLLOW: None} if FOLLOW in case.seen.env and is_explicit and not case.is_followed else {}
-    )
+    return {FOLLOW: None} if case.env.job and is_explicit and not case.is_followed else {}
 
 
 def places_workers(case: Situation, layout: Layout, placement: Placement) -> bool:
