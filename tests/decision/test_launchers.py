@@ -157,3 +157,18 @@ def test_ranks_that_name_their_gpus_in_reverse_get_a_share_each(share):
 def test_a_rank_beyond_the_gpus_is_shared_where_the_number_of_ranks_is_unknown(share, launcher):
     worker = share(f"{launcher}=13")
     assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:5"], "16-31", True)
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "advised"),
+    [
+        pytest.param(SLURM, "", True, id="each of 8 tasks starts them"),
+        pytest.param(BOUND, "--allowed-cpus 16-31", True, id="bound ranks with the same GPUs"),
+        pytest.param(f"{SLURM} CUDA_VISIBLE_DEVICES=5", "", True, id="own GPUs, the same cores"),
+        pytest.param(f"{SLURM} CUDA_VISIBLE_DEVICES=5", "--slice", False, id="own GPUs and cores"),
+        pytest.param("SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1", "", False, id="the only task"),
+    ],
+)
+def test_workers_within_a_rank(share, variables, options, advised):
+    warnings = share(variables, "--strict", "--workers", "8", *options.split())["warnings"]
+    assert ["64 processes" in text for text in warnings] == [True] * advised

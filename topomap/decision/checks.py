@@ -6,7 +6,7 @@ from topomap.decision.allot import allot
 from topomap.decision.conflicts import openmp_binds
 from topomap.decision.layout import by_masks
 from topomap.decision.plan import plan_warnings
-from topomap.decision.situation import Layout, Situation
+from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
 from topomap.placement.mapping import needs_size
@@ -79,6 +79,25 @@ def _rank_unreliable(case: Situation, layout: Layout, planned: Planned) -> Itera
         )
 
 
+def _workers_in_rank(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
+    if case.request.role != "workers" or len(planned) == 1:
+        return
+    # As a process of its own, it would have had these ranks to reckon with.
+    itself = case.request._replace(role="process", size=None, job=None)
+    task = find_situation(case.machine, case.seen, itself, case.env)
+    if not (me := task.rank) or not me.launcher or (me.size or me.rank + 1) == 1:
+        return
+    has_own_gpus = task.own_gpus or case.named.devices or not case.devices
+    if not (has_own_gpus and (me.bound or case.scope.sliced)):
+        total = f"{me.size * len(planned)} processes" if me.size else "all of them"
+        yield Notice(
+            "workers-in-rank",
+            f"this is one of {me.launcher.name}'s ranks, and each starts {len(planned)} workers, so "
+            f"{total} compete for the same cores or GPUs; start one rank on each machine, or let "
+            "the ranks be the workers",
+        )
+
+
 def _idle_gpus(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
     if case.near or not (me := case.rank) or not me.launcher:
         return
@@ -118,6 +137,7 @@ CHECKS: list[Check] = [
     _openmp_bound,
     _launcher_bound,
     _rank_unreliable,
+    _workers_in_rank,
     _idle_gpus,
     _remote,
 ]

@@ -46,6 +46,7 @@ FAILS_STRICT = {
     "size-unknown": ADVICE,
     "variable-conflict": ADVICE,
     "variable-ignored": FAULT,
+    "workers-in-rank": ADVICE,
     # NICs
     "nic-fallback": ADVICE,
     "nic-slow": ADVICE,
