@@ -200,3 +200,17 @@ os.sched_setaffinity(0, {{1}})
 job = start("1", "--rebind", command=["grep", "Cpus_allowed_list", "/proc/self/status"])
 assert job.stdout.read().split()[1] == "0"
 """)
+
+
+def test_only_a_request_that_some_gpus_can_meet_waits(run):
+    run("""
+job = start("2"); job.stdout.readline()
+for wrong, says in (("--nics=nosuch", "leaves no NIC"), ("--cores-per-worker=2", "only 1 may")):
+    hopeless = start("1", "--wait", "30", wrong)
+    assert says in hopeless.stderr.readline() and hopeless.wait() == 125
+for cpu in "01":  # the other GPU's slice would do
+    patient = start("1", "--wait", "--reserve", f"cpu:{cpu}")
+    assert "waiting" in patient.stderr.readline()
+    patient.kill()
+job.kill()
+""")

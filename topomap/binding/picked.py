@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Unpack
 
 from topomap.binding import apply as applying
@@ -14,10 +14,9 @@ from topomap.decision.decide import check_pick
 from topomap.decision.request import Decision, Request
 from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
-from topomap.model.errors import Notices, PlanError, listing
+from topomap.model.errors import Notices, PlanError, TopomapError, listing
 from topomap.placement.options import Options, Policy, with_defaults
-from topomap.placement.picking import pick, pick_warnings
-from topomap.placement.usable import usable_cores
+from topomap.placement.picking import choices, pick, pick_warnings
 from topomap.placement.values import Placement
 from topomap.sysfs.process import has_own_proc, open_files
 
@@ -33,7 +32,6 @@ def picked_job(
 ) -> Iterator[Decision]:
     """`prepare` for picked GPUs, which are held within the block. With no `wait`, it only looks."""
     check_pick(machine, request)
-    usable_cores(machine, machine.allowed_cpus, request.options)  # a wrong option need not wait
     if request.rebind:
         machine = Machine(machine.source._replace(cpus=machine.source.cgroup_cpus))
     with contextlib.ExitStack() as stack:
@@ -42,9 +40,25 @@ def picked_job(
         else:
             from topomap.binding.claims import claimed  # It needs fcntl, which Windows lacks.
 
+            if wait:
+                _check_possible(machine, request, notices, how)
             picked = stack.enter_context(claimed(machine, request.options, wait, notices, say))
         notices.extend(pick_warnings(machine))
         yield prepare(machine, request._replace(picked=picked), notices, **how)
+
+
+def _check_possible(
+    machine: Machine, request: Request, notices: Notices, how: Mapping[str, bool]
+) -> None:
+    """It is no use to wait if the request would fail whichever GPUs came free."""
+    errors = []
+    for picked in choices(machine, request.options):
+        try:
+            prepare(machine, request._replace(picked=picked), notices, **how)
+            return
+        except TopomapError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 @contextlib.contextmanager

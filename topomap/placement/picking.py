@@ -1,6 +1,6 @@
 """`--pick`: the best-connected free GPUs, and their slices of the machine."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -66,6 +66,15 @@ def pick(machine: Machine, options: Options, holders: Holders) -> Picked:
     why = _why(machine, [gpu for address, gpu in gpus.items() if address in chosen], len(free))
     reason = "; ".join([why + ("" if groups else ", though their models differ"), *others])
     return Picked(tuple(device for device in offered if device.pci in chosen), reason)
+
+
+def choices(machine: Machine, options: Options) -> Iterator[Picked]:
+    """Picks that may come about as GPUs come free: the best, and then each run of neighbours."""
+    yield (best := pick(machine, options, {}))
+    gpus = sorted({gpu.pci for gpu in chosen_devices(machine, options) if gpu.pci and gpu.visible})
+    for start in range(len(gpus)):
+        others = (gpus[start:] + gpus[:start])[len(best.addresses) :]
+        yield pick(machine, options, dict.fromkeys(others, GpuHolder("claimed")))
 
 
 def pick_warnings(machine: Machine) -> Notices:
