@@ -7,7 +7,7 @@ first use, so that `import topomap` costs next to nothing.
 import importlib
 from typing import TYPE_CHECKING
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from topomap.binding.follow import follow

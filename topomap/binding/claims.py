@@ -11,7 +11,8 @@ from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import BindError, Notices, PlanError
 from topomap.placement.options import Options
-from topomap.placement.picking import Picked, TooFewFree, pick
+from topomap.placement.picking import TooFewFree, pick
+from topomap.placement.values import Picked
 from topomap.sysfs.pci import PCI
 from topomap.sysfs.process import parent_of
 

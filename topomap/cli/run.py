@@ -18,7 +18,6 @@ from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
 from topomap.binding.launch import CannotRun, become, find_program, restore_locale
-from topomap.binding.picked import picked_job
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
     Parser,
@@ -101,6 +100,8 @@ def main(args: argparse.Namespace) -> int:
     }
     if not args.pick:
         return _run(machine, prepare(machine, request, notices, **how), args)
+    from topomap.binding.picked import picked_job
+
     if not args.dry_run:  # before any waiting
         applying.APPLIER.check(machine)
         _find(args)

@@ -92,9 +92,9 @@ def _workers_in_rank(case: Situation, layout: Layout, planned: Planned) -> Itera
         total = f"{me.size * len(planned)} processes" if me.size else "all of them"
         yield Notice(
             "workers-in-rank",
-            f"this is one of {me.launcher.name}'s ranks, and each starts {len(planned)} workers, so "
-            f"{total} compete for the same cores or GPUs; start one rank on each machine, or let "
-            "the ranks be the workers",
+            f"this is one of {me.launcher.name}'s ranks, and each starts {len(planned)} workers, "
+            f"so {total} compete for the same cores or GPUs; start one rank on each machine, or "
+            "let the ranks be the workers",
         )
 
 

@@ -20,7 +20,6 @@ from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, Notices, PlanError
-from topomap.network.variables import NicVariables
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.values import Placement
 
@@ -134,6 +133,8 @@ def _holder(case: Situation, layout: Layout, placement: Placement) -> Holder:
 def _with_nics(case: Situation, bindings: list[Binding], warnings: Notices) -> list[Binding]:
     if not (network := network_for(case.machine, case.options)):
         return bindings
+    from topomap.network.variables import NicVariables
+
     ours = {address for binding in bindings for address in binding.placement.pci}
     others = any(gpu.pci not in ours and not gpu.withheld for gpu in case.machine.gpus)
     has_peers = others or bool(case.rank and case.rank.size != 1)

@@ -1,21 +1,23 @@
 """`plan`: the cores, memory and NICs of all the workers of a machine."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from topomap.decision.conflicts import openmp_variables
 from topomap.decision.environment import Environment
-from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
 from topomap.model.errors import Notices, listing
-from topomap.network.nics import Network
 from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options, Policy, with_defaults
-from topomap.placement.picking import pick, pick_warnings
 from topomap.placement.planner import Planner, slice_owners, slices_of
 from topomap.placement.values import Plan
+
+if TYPE_CHECKING:
+    from topomap.network.nics import Network
 
 
 def plan(
@@ -64,6 +66,9 @@ def _place(machine: Machine, workers: int | None, options: Options, warnings: No
     allowed, widen = machine.allowed_cpus, bool(options["widen"])
     devices, owners, reason = chosen_devices(machine, options), None, None
     if options["pick"] is not None:
+        from topomap.discovery.holders import claims, computing
+        from topomap.placement.picking import pick, pick_warnings
+
         devices, reason = pick(machine, options, computing(machine, warnings) | claims(machine))
         warnings.extend(pick_warnings(machine))
         allowed, owners = slices_of(machine, devices, widen), devices
@@ -83,6 +88,8 @@ def network_for(machine: Machine, options: Options) -> Network | None:
 
 
 def network_of(machine: Machine, patterns: str | Sequence[str] | None = None) -> Network:
+    from topomap.network.nics import Network
+
     return Network(machine, Environment(machine.env).users, patterns)
 
 

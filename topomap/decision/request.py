@@ -9,8 +9,7 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 from topomap.placement.options import DEFAULTS, Options, Policy
-from topomap.placement.picking import Picked
-from topomap.placement.values import Placement
+from topomap.placement.values import Picked, Placement
 from topomap.vendors import visibility
 
 POLICIES = get_args(Policy)

@@ -22,13 +22,11 @@ def among_chosen(case: Situation, me: Rank, chosen: Gpus, groups: Sequence[Gpus]
     layout = _seats(case, me, own, groups, places, case.slices(*own), taken > 1)
     # An uneven deal can take forms that `dealt` does not tell apart.
     is_odd = (me.size or 0) % places and not _in_order(me, groups.index(own[0]) // taken, places)
-    # Another rank may have chosen the rest of a group, and so the same seat.
-    is_part = len(chosen) < sum(map(len, own)) and not _by_rank(case, me, own[0], groups)
-    gpus = (
-        chosen
-        if case.request.role == "follower" or len(chosen) == len(layout.gpus)
-        else layout.gpus
-    )
+    # Ranks that take less than a full group may be more than its seats.
+    full = len(groups[0]) * len(own) if (me.size or 0) > places else len(layout.gpus)
+    is_part = len(chosen) < full and not _by_rank(case, me, own[0], groups)
+    keeps_chosen = case.request.role == "follower" or len(chosen) == len(layout.gpus)
+    gpus = chosen if keeps_chosen else layout.gpus
     return layout._replace(gpus=gpus, shared=bool(is_odd or is_part))
 
 

@@ -102,11 +102,11 @@ def _typed(kind: Any, value: Any) -> Any:
         return {name: _typed(parts[1], each) for name, each in value.items()}
     if kind is Options:
         return with_defaults({k: each for k, each in value.items() if k in OPTIONS}, "follow")
+    if kind in (CpuSet, PciAddress):
+        return kind(_typed(str, value))
     if hasattr(kind, "_fields"):
         hints = kind.__annotations__
         return kind(**{k: _typed(hints[k], each) for k, each in value.items() if k in hints})
-    if kind in (CpuSet, PciAddress):
-        return kind(_typed(str, value))
     if value in parts if origin is Literal else type(value) is kind:
         return value
     raise TypeError(kind)

@@ -10,7 +10,6 @@ from topomap.discovery.bus import Bus
 from topomap.discovery.drivers import Drivers
 from topomap.discovery.expressions import evaluate
 from topomap.discovery.hints import Hints
-from topomap.discovery.interconnect import Paths, build_interconnect
 from topomap.discovery.inventory import Catalog, Inventory
 from topomap.discovery.selectors import select, targets
 from topomap.discovery.source import Source
@@ -20,10 +19,12 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notice, SelectorError, listing, quoted
 from topomap.model.parts import Cache, Link, NumaNode, PciDevice
-from topomap.sysfs.health import Health
 
 if TYPE_CHECKING:
     import networkx
+
+    from topomap.discovery.interconnect import Paths
+    from topomap.sysfs.health import Health
 
 
 class Machine:
@@ -145,6 +146,8 @@ class Machine:
     @cached_property
     def interconnect(self) -> networkx.Graph[str]:
         """Each GPU's paths to the others and to NICs: `kind`, `links`, `bandwidth` and `pcie`."""
+        from topomap.discovery.interconnect import build_interconnect
+
         return build_interconnect(self)
 
     @property
@@ -169,10 +172,14 @@ class Machine:
 
     @cached_property
     def paths(self) -> Paths:
+        from topomap.discovery.interconnect import Paths
+
         return Paths(self)
 
     @cached_property
     def health(self) -> Health:
+        from topomap.sysfs.health import Health
+
         return Health(self.source.files.about("health"))
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import NamedTuple
 
 from topomap.discovery.holders import GpuHolder
 from topomap.discovery.interconnect import link_warnings, path_code
@@ -13,24 +12,16 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices, PlanError, listing
 from topomap.model.paths import PATH_KINDS
-from topomap.placement.mapping import Gpus, chosen_devices
+from topomap.placement.mapping import chosen_devices
 from topomap.placement.options import Options, check_count
 from topomap.placement.subsets import Subsets
+from topomap.placement.values import Picked
 
 Holders = Mapping[PciAddress, GpuHolder]
 
 
 class TooFewFree(PlanError):
     """There are enough GPUs, but others hold some."""
-
-
-class Picked(NamedTuple):
-    devices: Gpus  # the GPUs, or the partitions of them that a worker can have
-    reason: str
-
-    @property
-    def addresses(self) -> list[PciAddress]:
-        return list(dict.fromkeys(device.pci for device in self.devices if device.pci))
 
 
 def pick(machine: Machine, options: Options, holders: Holders) -> Picked:

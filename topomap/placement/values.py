@@ -5,9 +5,19 @@ from typing import Literal, NamedTuple
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
 from topomap.model.errors import Notice
 
 Fit = Literal["local", "package", "remote", "unknown"]  # "package" only under --widen
+
+
+class Picked(NamedTuple):
+    devices: tuple[Device, ...]  # the GPUs, or the partitions of them that a worker can have
+    reason: str
+
+    @property
+    def addresses(self) -> list[PciAddress]:
+        return list(dict.fromkeys(device.pci for device in self.devices if device.pci))
 
 
 class Placement(NamedTuple):

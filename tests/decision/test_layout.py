@@ -1,0 +1,48 @@
+"""The manual's table "Under a launcher", row for row."""
+
+import pytest
+
+from tests.helpers import ROOT, decided
+from topomap.decision import layout
+from topomap.testing import build
+
+SERVER = build(threads_per_core=1, gpus=8, opencl=False)  # four cores for each GPU
+RANK = {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}
+BOUND = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPU_BIND_LIST": "0x3,0xc"}
+TASK = {"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
+
+# How a row starts; the variables and the request; and the first worker's CPUs, and whether it is
+# bound, shared, and given a thread count.
+ROWS = {
+    "The runtime's numbers": (RANK | {"CUDA_VISIBLE_DEVICES": "MIG-1"}, {}, "0-31"),
+    "topomap starts the workers": (RANK, {"role": "workers", "size": 2}, "0-7 bound threads"),
+    "No launcher": ({"CUDA_VISIBLE_DEVICES": "6,7"}, {}, "16-31 bound"),
+    "A Slurm step has one task": (TASK, {}, "0-31 bound"),
+    "Each rank sees only": (RANK | {"CUDA_VISIBLE_DEVICES": "6"}, {}, "16-31 bound shared threads"),
+    "The number of ranks is unknown": ({"LOCAL_RANK": "9"}, {}, "0-15 bound shared threads"),
+    "The launcher bound this rank": (BOUND, {}, "2-3 bound threads"),
+    "The rank names or selects": (RANK, {"near": "cuda:2"}, "8-11 bound threads"),
+    "The rank has another target": (RANK, {"near": "numa:0"}, "10-11 bound threads"),
+    "Ranks share a mask": (RANK, {}, "20-23 bound threads"),
+}
+
+
+def test_the_manual_has_a_row_for_each_rule():
+    page = (ROOT / "docs" / "rules.md").read_text()
+    rows = page.partition("| Situation | What happens |")[2].partition("\n\n")[0].splitlines()[2:]
+    assert len(rows) == len(layout.RULES)
+    assert all(row.startswith(f"| {start}") for row, start in zip(rows, ROWS, strict=True))
+
+
+@pytest.mark.parametrize(("number", "row"), list(enumerate(ROWS)), ids=list(ROWS))
+def test_each_row(number, row, monkeypatch):
+    env, request, expected = ROWS[row]
+    machine = SERVER.load(env=env, allowed_cpus="2-3" if env is BOUND else None)
+    binding = decided(machine, before_start=True, **request).bindings[0]
+    placement, has_count = binding.placement, "OMP_NUM_THREADS" in binding.variables
+    marks = {"bound": binding.binds, "shared": placement.shared, "threads": has_count}
+    assert [str(placement.cpus), *(word for word in marks if marks[word])] == expected.split()
+    # No earlier rule fits.
+    monkeypatch.setattr(layout, "RULES", layout.RULES[:number])
+    with pytest.raises(StopIteration):
+        decided(machine, before_start=True, **request)
