@@ -94,7 +94,7 @@ def test_the_last_release_can_read_a_followed_job():
 
 def damaged(value):
     """A JSON value with each part in turn replaced by something else."""
-    yield from (None, 1, -1, "x", [], [None], {}, {"a": 1})
+    yield from (None, 1, -1, 10**15, "x", [], [None], {}, {"a": 1})
     if isinstance(value, dict):
         for key, part in value.items():
             yield {name: each for name, each in value.items() if name != key}
@@ -113,6 +113,6 @@ def test_damaged_state_never_stops_a_job(name, monkeypatch):
             for options in ({"memory": "bind"}, {"rank": 0, "size": 2}):
                 os.environ[name] = text
                 with topomap.pinned(**options) as placement:
-                    assert placement.applied and placement.cpus, text
+                    assert placement.applied and set(placement.memory_nodes) <= {0, 1}, text
             topomap.follow()
             assert name == "TOPOMAP_PLACEMENT" or read_job(os.environ), text

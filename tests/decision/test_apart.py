@@ -132,6 +132,7 @@ def test_a_task_whose_gpu_fits_no_order_is_shared_and_binds_no_threads():
     [
         pytest.param(["all", "~core:0"], range(8), [16, 16, 16, 15] + [16] * 4, id="Frontier"),
         pytest.param(["numa:0"], [0, 1, 4, 5], [16] * 4, id="a cpuset on one socket"),
+        pytest.param(["core:0-15,64-111"], [0, 4, 5, 6], [16] * 4, id="a cpuset for four GPUs"),
         pytest.param(["core:0-15,64-79"], [3] * 8, [2] * 8, id="one GPU for the whole step"),
     ],
 )
@@ -139,6 +140,15 @@ def test_tasks_that_may_open_only_their_own_gpu_divide_the_cpuset(allowed, gpus,
     ranks = placed(tasks(server(allowed), gpus, withheld=True, counted=True, slice=True))
     assert_disjoint([rank.cpus for rank in ranks], len(gpus))
     assert [rank.threads for rank in ranks] == cores and not any(rank.shared for rank in ranks)
+
+
+def test_flux_ranks_that_name_their_gpus_go_by_the_likely_size():
+    flux = {"FLUX_JOB_NNODES": "2", "FLUX_JOB_SIZE": "32"}
+    ranks = [
+        Program(server()).child(FLUX_TASK_LOCAL_ID=str(rank), **flux).bind(near=f"cuda:{gpu}")
+        for rank, gpu in enumerate(IN_BLOCKS)
+    ]
+    assert_disjoint([rank.placement.cpus for rank in ranks], 16)
 
 
 OPTIONS = {

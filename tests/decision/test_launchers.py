@@ -166,6 +166,9 @@ def test_a_rank_beyond_the_gpus_is_shared_where_the_number_of_ranks_is_unknown(s
         pytest.param(BOUND, "--allowed-cpus 8-23", True, id="bound ranks with the same GPUs"),
         pytest.param(f"{SLURM} CUDA_VISIBLE_DEVICES=5", "", True, id="own GPUs, the same cores"),
         pytest.param(f"{SLURM} CUDA_VISIBLE_DEVICES=5", "--slice", False, id="own GPUs and cores"),
+        pytest.param(
+            f"{SLURM} CUDA_VISIBLE_DEVICES=5", "--slice --allowed-cpus 16-31", True, id="one cpuset"
+        ),
         pytest.param("SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1", "", False, id="the only task"),
     ],
 )

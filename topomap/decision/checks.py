@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from topomap.decision.allot import allot
 from topomap.decision.conflicts import openmp_binds
-from topomap.decision.layout import by_masks
+from topomap.decision.layout import by_masks, lay_out
 from topomap.decision.plan import plan_warnings
 from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.model.cpuset import CpuSet
@@ -82,13 +82,15 @@ def _rank_unreliable(case: Situation, layout: Layout, planned: Planned) -> Itera
 def _workers_in_rank(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
     if case.request.role != "workers" or len(planned) == 1:
         return
-    # As a process of its own, it would have had these ranks to reckon with.
+    # New workers take no notice of a launcher, so look at what this process alone would get.
     itself = case.request._replace(role="process", size=None, job=None)
     task = find_situation(case.machine, case.seen, itself, case.env)
     if not (me := task.rank) or not me.launcher or (me.size or me.rank + 1) == 1:
         return
     has_own_gpus = task.own_gpus or case.named.devices or not case.devices
-    if not (has_own_gpus and (me.bound or case.scope.sliced)):
+    own = lay_out(task)
+    has_own_slice = own.slices is not None and len(own.workers) == 1 and not own.shared
+    if not (has_own_gpus and (me.bound or has_own_slice)):
         total = f"{me.size * len(planned)} processes" if me.size else "all of them"
         yield Notice(
             "workers-in-rank",

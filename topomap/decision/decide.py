@@ -27,7 +27,7 @@ from topomap.placement.values import Placement
 def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
     """A wrong request raises. A problem in the environment is a warning."""
     request, env, warnings = _checked(request), Environment(seen.env), Notices()
-    if kept := _kept(env.state, seen, request):
+    if kept := _kept(machine, env.state, seen, request):
         bindings, places_workers = [kept], True
     else:
         case = find_situation(machine, seen, request, env)
@@ -71,10 +71,12 @@ def _checked(request: Request) -> Request:
     return request._replace(memory=memory)
 
 
-def _kept(before: State, seen: Observation, request: Request) -> Binding | None:
+def _kept(machine: Machine, before: State, seen: Observation, request: Request) -> Binding | None:
     """The binding that it has, for the same worker or its helper, if that asks for nothing new."""
     held = before.placement
     if not held or not held.applied or held.cpus != seen.mask:
+        return None
+    if request.memory and not set(held.memory_nodes) <= set(machine.allowed_nodes):
         return None
     is_same = before.same_rank(seen.env) and before.same_gpus(seen.env)
     if not is_same or request._replace(memory=None) != Request():

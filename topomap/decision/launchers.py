@@ -42,7 +42,7 @@ class Launcher:
         return next((_number(env, name) for name in self._size_variables if env.get(name)), None)
 
     def likely_size(self, env: Env) -> int | None:
-        """A guess, where it does not say, for options that mean nothing without one."""
+        """A guess, where it does not say, for what cannot be done without one."""
         return None
 
     def says_bound(self, env: Env) -> bool:

@@ -21,14 +21,14 @@ def find_rank(
     if request.role == "workers" or request.picked:
         return None
     if request.job:
-        return read_rank(seen.env, request.job.launcher) or Rank(0, None)
+        return _with_likely_size(read_rank(seen.env, request.job.launcher) or Rank(0, None), seen)
     me = _stated(seen.env, request, scope.share.launcher if scope.share else {})
     if not me or (scope.share and _restates(me, scope.share, seen, env)):
         return None
     if not (launcher := me.launcher):
         return me
-    if me.size is None and needs_size(request.options):
-        me = me._replace(size=launcher.likely_size(seen.env))
+    if request.near or request.options["slice"] or needs_size(request.options):
+        me = _with_likely_size(me, seen)
     if request.options["map"] == "closest":
         # Slurm starts its list again if there are more ranks than masks.
         masks = dict(zip(range(me.size or 0), itertools.cycle(launcher.masks(seen.env))))
@@ -40,6 +40,13 @@ def find_rank(
     return me._replace(
         bound=_has_own_mask(machine, seen, launcher) and not request.rebind,
         same_gpus=theirs is not None and visibility(theirs) == visibility(seen.env),
+    )
+
+
+def _with_likely_size(me: Rank, seen: Observation) -> Rank:
+    """For seats and mappings, which depend on the number of ranks."""
+    return (
+        me._replace(size=me.launcher.likely_size(seen.env)) if me.launcher and not me.size else me
     )
 
 

@@ -16,7 +16,8 @@ from topomap.placement.mapping import Gpus
 def among_chosen(case: Situation, me: Rank, chosen: Gpus, groups: Sequence[Gpus]) -> Layout:
     """For a rank that names or selects GPUs. `groups` are the job's, as one worker has them."""
     own = [group for group in groups if not set(group).isdisjoint(chosen)]
-    # A follower's GPUs grow in number, and its first seat must stay its own.
+    # How many groups every rank is taken to have. A follower selects its GPUs one by one, and
+    # its first seat must stay its own, so it counts as having one.
     taken = 1 if case.request.role == "follower" else len(own)
     places = -(-len(groups) // taken)
     layout = _seats(case, me, own, groups, places, case.slices(*own), taken > 1)
@@ -35,7 +36,8 @@ def among_hidden(case: Situation, me: Rank, gpus: Gpus) -> Layout:
     assert me.launcher
     owners, count = case.slice_owners(gpus), me.launcher.gpus_here(case.seen.env)
     each = me.launcher.gpus_per_rank(case.seen.env) or len({gpu.pci for gpu in gpus})
-    # If no other GPU has a slice, the cpuset is the job's own, and is for the other ranks too.
+    # If no other GPU has a slice, the cpuset is the job's own, and the other ranks' GPUs need room
+    # in it too. That is not so if this rank's GPUs are all that the job has.
     is_jobs = set(owners) <= set(gpus) and count != each
     if is_jobs and not me.size:
         return Layout(gpus, [gpus], [0], owners, shared=True)
@@ -44,8 +46,14 @@ def among_hidden(case: Situation, me: Rank, gpus: Gpus) -> Layout:
     if not own:  # It has been shown a GPU from outside its share.
         return Layout(gpus, [gpus], [0], owners, shared=True)
     places = min(-(-len(groups) // len(own)), -(-count // each) if count else len(groups))
+    is_small = 2 * len(case.scope.cpus) <= len(case.machine.cpus)
+    if is_jobs and is_small and me.size and min(me.size, places) * len(own) < len(groups):
+        # This cpuset was sized for the job's few GPUs, so seats for the others would leave much of
+        # it idle. Schedulers give out GPUs and cores in the same order, so ranks take even runs.
+        return Layout(gpus, [(case.machine.device("machine"),)] * me.size, [me.rank])
     layout = _seats(case, me, own, groups, places, None if is_jobs else owners, len(own) > 1)
-    # The order of the job's GPUs cannot be seen, so the rank's own must bear the deal out.
+    # The other ranks' GPUs are hidden. The only sign that they were dealt in blocks or in turn is
+    # that this rank has the GPU which such a deal would give it.
     is_sure = _in_order(me, groups.index(own[0]) // len(own) % places, places)
     is_sure |= is_jobs and _by_rank(case, me, own[0], groups)
     return layout._replace(gpus=gpus, shared=not is_sure)

@@ -70,7 +70,11 @@ def _openmp(
     # Threads that are bound to cores which other ranks use too would all start on the same one.
     if placement.shared and has_peers(case, layout):
         if case.options["omp"]:
-            message = "--omp binds no threads, since ranks share cores; use --slice, or fewer ranks"
+            way_out = "give --slice" if case.own_gpus else "leave the choice of GPUs to topomap"
+            if case.own_gpus and case.scope.sliced:
+                way_out = "have the launcher deal the GPUs in order"
+            message = "--omp binds no threads, since other ranks may have the same cores; "
+            message += f"{way_out}, or start fewer ranks"
             notices.add("omp-unset", message)
         return {}
     values = openmp_variables(case.machine, placement)
