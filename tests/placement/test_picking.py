@@ -229,3 +229,11 @@ def test_a_dump_from_a_vm_that_hides_locality(cli, tmp_path):
 </cpu></system>""")
     result = cli("plan", "--pick", 1, "--json", "--from", dump)
     assert result.json["workers"][0]["fit"] == "unknown" and "names no CPU" in result.err
+
+
+def test_a_pick_leaves_no_doubt_about_the_numbers(cli, tmp_path):
+    mixed = build(gpus=4).set("sys/bus/pci/devices/0000:13:00.0/device", "0x1eb8")
+    run = ("run", "--dry-run", "--json", "--from", mixed.write(tmp_path / "m.tar.gz"))
+    assert [warning["code"] for warning in cli(*run).json["warnings"]] == ["numbering-uncertain"]
+    (job,) = cli(*run, "--strict", "--pick", 2).json["workers"]
+    assert job["device_indices"] == [0, 1] and job["env"]["CUDA_VISIBLE_DEVICES"].count("GPU-") == 2
