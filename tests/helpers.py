@@ -12,8 +12,7 @@ import pytest
 
 import topomap
 from topomap.binding.observe import observe
-from topomap.decision.decide import decide
-from topomap.decision.following import decide_job
+from topomap.decision.entry import decide_here
 from topomap.decision.request import Request
 from topomap.exports import export
 from topomap.placement.options import OPTIONS, with_defaults
@@ -62,10 +61,12 @@ def numbered(machine):
 
 def decided(machine, observed=None, follow=False, **request):
     """The decision for a process on a machine. `observed` changes what is seen of the process."""
-    options = with_defaults({k: request.pop(k) for k in OPTIONS.keys() & request}, "decided")
+    given = {name: request.pop(name) for name in OPTIONS.keys() & request}
     seen = observe(machine, before_start=request.pop("before_start", False))
-    seen, request = seen._replace(**observed or {}), Request(options=options, **request)
-    return decide_job(machine, seen, request, "hook") if follow else decide(machine, seen, request)
+    request = Request(options=with_defaults(given, ""), **{"stated": frozenset(given)} | request)
+    return decide_here(
+        machine, seen._replace(**observed or {}), request, "hook" if follow else None
+    )
 
 
 def hwloc_xml(machine):

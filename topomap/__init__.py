@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from topomap.model.parts import Locality
     from topomap.placement.options import Policy
     from topomap.placement.values import Fit, Placement, Plan
+    from topomap.processes.trial import trial
     from topomap.views.svg import svg
 
 _HOMES = {
@@ -64,6 +65,7 @@ _HOMES = {
     "placement.options": "Policy",
     "decision.plan": "plan",
     "placement.values": "Fit Placement Plan",
+    "processes.trial": "trial",
     "views.svg": "svg",
 }
 
@@ -72,7 +74,7 @@ __all__ = [
     "Machine", "OpenCLError", "ParseError", "PciAddress", "Placement", "Plan", "PlanError",
     "Policy", "SelectorError", "SubDevice", "TopomapError", "TopomapWarning", "WorkerPool",
     "Workspace", "claim", "current_placement", "diff", "follow", "load", "locate", "pin", "pinned",
-    "plan", "record", "subdevices", "svg", "watch",
+    "plan", "record", "subdevices", "svg", "trial", "watch",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

@@ -15,8 +15,10 @@ from topomap.cli.main import COMMANDS, parser_of
 from topomap.model.device import OpenCLName
 from topomap.model.errors import Notice
 from topomap.model.parts import Cache, Link, NumaNode, PciDevice
+from topomap.processes.trial import Trial
+from topomap.processes.verdict import Arm
 
-RETURNED = (Cache, Link, Notice, NumaNode, OpenCLName, PciDevice)
+RETURNED = (Arm, Trial, Cache, Link, Notice, NumaNode, OpenCLName, PciDevice)
 INTERNAL = ("as_json", "nearby", "is_bridge", "is_network", "slot")
 # A machine's members from this one on serve topomap's own modules.
 MACHINE = list(vars(topomap.Machine))
@@ -86,6 +88,7 @@ def json_keys(cli, tmp_path):
         ("diff", SERVER, FIXTURES / "built-amd-4domain.tar.gz", tmp_path / "none"),
         ("info", "--from", FIXTURES / "recorded-nvidia-h200.tar.gz"),
         ("record", tmp_path / "r.tar.gz", *server),
+        ("trial", "--json", "--rounds", 2, "--", "true"),
         ("ps", *me),
         ("pin", *me, "--near", "machine"),
         ("bench", "opencl:cpu", "--size", 1, "--rounds", 1),

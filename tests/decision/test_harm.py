@@ -14,7 +14,7 @@ SLURM = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "4", "SLURM_STEP_ID"
 
 
 def one(machine, **request):
-    (binding,), warnings, _ = decided(machine, **request)
+    (binding,), warnings, *_ = decided(machine, **request)
     return binding, [warning.code for warning in warnings]
 
 
@@ -102,7 +102,7 @@ def test_strict_fails_on_a_remote_placement_that_no_option_asked_for(cli, allowe
     ],
 )
 def test_a_set_of_cpus_is_never_left(request_, expected):
-    bindings, warnings, _ = decided(topomap.load(SERVER), **request_)
+    bindings, warnings, *_ = decided(topomap.load(SERVER), **request_)
     assert ([str(b.placement.cpus) for b in bindings], list(warnings)) == (expected, [])
 
 
@@ -190,7 +190,7 @@ def test_the_advice_is_for_the_launcher_that_started_the_rank(env, advice):
 )
 def test_a_variable_that_undoes_the_placement_is_named_and_kept(cli, name, harmless, harmful):
     assert one(SMALL.load(env={name: harmless}), near="gpu:0", before_start=True)[1] == []
-    bindings, warnings, _ = decided(
+    bindings, warnings, *_ = decided(
         SMALL.load(env={name: harmful}), role="workers", before_start=True
     )
     assert [name in warning.message for warning in warnings] == [True]

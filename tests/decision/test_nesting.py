@@ -36,7 +36,7 @@ class Program:
         return decided(machine, {"pid": self.pid} | (observed or {}), **request)
 
     def bind(self, observed=None, **request):
-        (binding,), self.warnings, _ = self.decide(observed, **request)
+        (binding,), self.warnings, *_ = self.decide(observed, **request)
         with mock.patch.dict(os.environ, self.env, clear=True), stand_in(self.machine):
             os.environ.update(self.env)
             self.placement = Commit(binding).keep().placement

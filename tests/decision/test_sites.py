@@ -44,7 +44,9 @@ def test_a_sites_line(site, tmp_path):
         env = dict(zip(names, (str(rank), str(len(expected))), strict=True), FLUX_JOB_NNODES="1")
         machine = topomap.load(path, env=env)
         seen = {"mask": cpus, "found": cpus, "launcher_mask": machine.cpus} if is_bound else {}
-        (binding,), warnings, _ = decided(machine, seen, isolate=args.isolate, **plan_options(args))
+        (binding,), warnings, *_ = decided(
+            machine, seen, isolate=args.isolate, **plan_options(args)
+        )
         gpu = machine.catalog.visible[3 - rank if is_bound else rank]
         assert (binding.placement.cpus, binding.placement.devices) == (cpus, (gpu.name,))
         assert not list(warnings)

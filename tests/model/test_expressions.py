@@ -130,7 +130,7 @@ def test_a_cpu_list_is_no_list_of_devices():
     ],
 )
 def test_several_targets(near, devices, cpus):
-    (binding,), warnings, _ = decided(MACHINE, near=near)
+    (binding,), warnings, *_ = decided(MACHINE, near=near)
     placement = binding.placement
     assert (placement.devices, str(placement.cpus)) == (tuple(devices.split()), cpus)
     assert not list(warnings) and MACHINE.cpus_near(*placement.devices) == placement.cpus

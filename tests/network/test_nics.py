@@ -22,7 +22,7 @@ def chosen(machine, **options):
 
 def exported(machine, **request):
     """Each worker's variables, and the warnings' codes."""
-    bindings, warnings, _ = decided(machine, **{"nic": True, "role": "workers"} | request)
+    bindings, warnings, *_ = decided(machine, **{"nic": True, "role": "workers"} | request)
     prefixes = ("NCCL_", "UCX_", "FI_", "TOPOMAP_NIC")
     values = [{k: v for k, v in b.variables.items() if k.startswith(prefixes)} for b in bindings]
     return values, [warning.code for warning in warnings]

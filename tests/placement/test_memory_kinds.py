@@ -23,7 +23,7 @@ def tiered(speeds=(100_000, 400_000, 20_000)):
 
 
 def memory(machine, **request):
-    bindings, warnings, _ = decided(machine, **request)
+    bindings, warnings, *_ = decided(machine, **request)
     return [(b.memory, *b.placement.memory_nodes) for b in bindings], [w.code for w in warnings]
 
 

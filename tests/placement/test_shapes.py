@@ -120,7 +120,7 @@ def test_ranks_that_see_one_gpu_widen_into_their_own_part():
         alone = {"CUDA_VISIBLE_DEVICES": str(rank), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         task = {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": "4"}
         for env, options in ((alone | task, {}), (alone, {"slice": True})):
-            (binding,), warnings, _ = decided(site(JUWELS, env=env), widen="package", **options)
+            (binding,), warnings, *_ = decided(site(JUWELS, env=env), widen="package", **options)
             assert (binding.placement.cpus, list(warnings)) == (expected.cpus, [])
 
 

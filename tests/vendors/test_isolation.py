@@ -55,7 +55,7 @@ def test_isolation_reads_back(seed):
         1 if machine.gpus[0].uuid and machine.catalog.visible[0].parent else rng.randint(1, count)
     )
     request = {"role": "workers", "size": rng.randint(1, 4), "gpus_per_worker": each}
-    bindings, warnings, _ = decided(machine, isolate=True, **request)
+    bindings, warnings, *_ = decided(machine, isolate=True, **request)
     assert "not-isolated" not in [warning.code for warning in warnings]
     for placement, _, variables, *_ in bindings:
         after = built.load(env=env | variables)
@@ -70,7 +70,7 @@ def test_isolation_reads_back(seed):
 
 
 def isolated(built, env=None, **request):
-    bindings, warnings, _ = decided(built.load(env=env), isolate=True, **request)
+    bindings, warnings, *_ = decided(built.load(env=env), isolate=True, **request)
     lists = [b.variables.get("CUDA_VISIBLE_DEVICES") for b in bindings]
     return lists, [b.binds for b in bindings], "not-isolated" in [w.code for w in warnings]
 

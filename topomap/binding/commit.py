@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
+from topomap.binding.log import log, signed
 from topomap.binding.observe import openmp_libraries
 from topomap.decision import state
 from topomap.decision.request import Binding
@@ -31,6 +32,7 @@ class Commit:
     ) -> None:
         self._applier = applier = applier or applying.APPLIER
         self.placement, self.warnings = binding.placement, Notices()
+        self._policy_set: str | None = None
         with lock:
             names = (*binding.variables, *state.VARIABLES)
             self._env = {name: os.environ.get(name) for name in names}
@@ -41,6 +43,8 @@ class Commit:
                 self._apply(binding)
                 if strict:
                     raise_faults(self.warnings)
+                actual = binding.actual(self.placement)
+                log(actual, self.warnings, policy=self._policy_set, is_job=binding.is_job)
             except BaseException:
                 self.__exit__()
                 raise
@@ -49,8 +53,8 @@ class Commit:
         applier, notices = self._applier, self.warnings
         if binding.binds:
             self.placement = applier.bind(self.placement, notices)
-        if binding.memory:
-            applier.set_policy(binding.memory, self.placement, notices)
+        if binding.memory and applier.set_policy(binding.memory, self.placement, notices):
+            self._policy_set = binding.memory
         places = binding.variables.get("OMP_PLACES")
         if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
             notices.add(
@@ -96,4 +100,4 @@ def raise_faults(notices: Notices) -> None:
 def warn(notices: Notices, depth: int) -> None:
     """For the library. `depth` is how many calls lie between the user's code and this one."""
     for notice in notices:
-        warnings.warn(notice.message, TopomapWarning, stacklevel=depth)
+        warnings.warn(signed(notice.message), TopomapWarning, stacklevel=depth)

@@ -7,13 +7,16 @@ from typing import Any, Unpack
 
 from topomap.binding.commit import Commit, lock, warn
 from topomap.binding.hook import _topomap_follow
+from topomap.binding.log import log, signed
+from topomap.binding.observe import observe
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.binding.targets import selectors_for
+from topomap.decision.allot import not_pinned
 from topomap.decision.environment import Environment
 from topomap.decision.following import follower
 from topomap.decision.request import Request
-from topomap.decision.state import FOLLOW
-from topomap.model.errors import Notices, SelectorError, printable
+from topomap.decision.state import FOLLOW, Job
+from topomap.model.errors import Notice, Notices, SelectorError
 from topomap.placement.options import Options, Policy, with_defaults
 
 
@@ -25,9 +28,11 @@ def follow(
     Takes the keywords of `plan`, and `memory` and `strict` as `pin` does. Within a job that
     another process already follows, as when a worker runs the script again, the job's terms stay.
     """
-    request = Request(options=with_defaults(options, "follow"), memory=memory)
+    request = Request(
+        options=with_defaults(options, "follow"), memory=memory, stated=frozenset(options)
+    )
     job = Environment(os.environ).job
-    if not job or (job.pid == os.getpid() and request != Request()):
+    if not job or (job.pid == os.getpid() and (options or memory)):
         machine, notices = load_for_binding()
         with lock:
             decision = prepare(machine, request, notices, follow=True, strict=strict)
@@ -58,12 +63,19 @@ def on_select(kind: str, device: Any, selected: list[str]) -> list[str]:
         if doubt := (vendor := machine.inventory.vendor_of(gpu)) and vendor.numbering.doubt:
             raise SelectorError(doubt)
     except SelectorError as error:
-        told = "numbering-uncertain" in job.warned
-        return [] if told else [printable(f"this process is not pinned: {error}")]
+        notices = Notices([Notice("numbering-uncertain", f"this process is not pinned: {error}")])
+        log(not_pinned(machine, observe(machine).mask, str(error)), notices)
+        return _messages(notices, job)
     if gpu.name in selected:
         return []
     selected.append(gpu.name)
     with lock:
         decision = prepare(machine, follower(job, selected), Notices())
         notices = Notices(decision.warnings, Commit(decision.bindings[0]).keep().warnings)
-    return [printable(each.message) for each in notices if each.code not in job.warned]
+    return _messages(notices, job)
+
+
+def _messages(notices: Notices, job: Job) -> list[str]:
+    """Those that the job has not given already, as one."""
+    text = "; ".join(each.message for each in notices if each.code not in job.warned)
+    return [signed(text)] if text else []

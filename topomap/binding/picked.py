@@ -75,7 +75,11 @@ def claim(
     All that ends with the block. `wait` is True, or seconds. With too few free, this raises
     PlanError. It takes the keywords of `plan`, and `memory` and `strict` as `pin` does.
     """
-    request = Request(options=with_defaults({**options, "pick": count}, "claim"), memory=memory)
+    request = Request(
+        options=with_defaults({**options, "pick": count}, "claim"),
+        memory=memory,
+        stated=frozenset(options),
+    )
     if not isinstance(wait, int | float) or not wait >= 0 or count is None:
         raise PlanError(
             f"claim takes a count, and True or seconds for wait, not {count!r} and {wait!r}"

@@ -81,4 +81,13 @@ def _request(caller: str, given: dict[str, Any]) -> Request:
     check_count("size", size)
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < (size or rank + 1)):
         raise PlanError(f"rank must be from 0 to {size - 1 if size else 'size - 1'}, not {rank!r}")
-    return Request("process", None, with_defaults(given, caller), rank, size, memory, rebind)
+    return Request(
+        "process",
+        None,
+        with_defaults(given, caller),
+        rank,
+        size,
+        memory,
+        rebind,
+        stated=frozenset(given),
+    )

@@ -56,8 +56,10 @@ class WorkerPool(ProcessPoolExecutor):
         workers = max_workers if workers is None else workers
         settings = with_defaults(options, "WorkerPool")
         request = Request("workers", None, settings, None, workers, memory, rebind, isolate)
+        request = request._replace(stated=frozenset(options))
         machine, notices = (machine, Notices()) if machine else load_for_binding()
-        bindings, notices, _ = prepare(machine, request, notices, before_start=True, strict=strict)
+        decision = prepare(machine, request, notices, before_start=True, strict=strict)
+        bindings, notices = decision.bindings, decision.warnings
         if not isinstance(mp_context, BaseContext):
             default = None if max_tasks_per_child is None else "spawn"  # as in the base class
             mp_context = multiprocessing.get_context(mp_context or default)

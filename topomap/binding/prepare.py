@@ -5,10 +5,10 @@ from typing import Any
 
 from topomap.binding import apply as applying
 from topomap.binding.commit import raise_faults
+from topomap.binding.log import append
 from topomap.binding.observe import observe
-from topomap.decision.decide import decide
+from topomap.decision.entry import decide_here
 from topomap.decision.environment import is_disabled
-from topomap.decision.following import decide_job
 from topomap.decision.request import Decision, Request
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
@@ -51,14 +51,14 @@ def prepare(
             raise
         obstacle = Notice("bind-failed", str(error))  # A program that is running goes on.
     seen = observe(machine, before_start=before_start, siblings=request.options["map"] == "closest")
-    decision = (
-        decide_job(machine, seen, request, _HOOK) if follow else decide(machine, seen, request)
-    )
+    decision = decide_here(machine, seen, request, _HOOK if follow else None)
     warnings = Notices(notices, decision.warnings)
     if obstacle:
         decision, warnings = decision.only_variables(), Notices([obstacle])
     elif request.role == "workers" and machine.is_live and not _policy_works(decision, warnings):
         decision = decision.without_policy()
+    if request.role == "workers" and not dry_run:  # If the log fails, that is one warning too.
+        append("", warnings)
     if strict:
         raise_faults(warnings)
     return decision._replace(warnings=warnings)

@@ -30,16 +30,24 @@ _PASSED_ON = {
 }
 
 
-def supervise(workers: Sequence[Callable[[], int]], grace: float = AFTER_SIGNAL) -> int:
+def supervise(
+    workers: Sequence[Callable[[], int]],
+    grace: float = AFTER_SIGNAL,
+    timed: Callable[[float], object] | None = None,
+) -> int:
     """Run each function in a forked process. Returns the first failure's status, or 0.
 
-    `grace` is how long they may go on after a signal that ends jobs.
+    `grace` is how long they may go on after a signal that ends jobs. `timed` is told for how
+    many seconds they ran.
     """
     supervisor = _Supervisor()
     try:
+        start = time.perf_counter()
         for worker in workers:
             supervisor.start(worker)
         status = supervisor.wait(grace)
+        if timed:
+            timed(time.perf_counter() - start)
     finally:
         supervisor.clean_up()
     if supervisor.interrupted and status == 128 + signal.SIGINT:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -174,6 +174,11 @@ def complain(message: str) -> None:
             sys.stderr.flush()
     except OSError:  # a full disk or a closed pipe must not stop a job, nor change its status
         sys.stderr = None
+
+
+def note_defaults(flags: Collection[str]) -> None:
+    if flags:
+        complain(f"from TOPOMAP_OPTIONS: {' '.join(flags)}")
 
 
 def warn(notices: Iterable[Notice]) -> None:

@@ -17,6 +17,7 @@ COMMANDS = {
     "cpus": "the CPUs near a device, for scripts",
     "plan": "who gets which cores, memory and NIC, and why",
     "run": "run a command near its GPU, alone or under any launcher",
+    "trial": "whether pinning makes a command faster",
     "ps": "whether running processes are near their GPUs",
     "pin": "move a running process near its GPU",
     "doctor": "what is wrong with this machine",

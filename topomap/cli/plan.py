@@ -14,11 +14,12 @@ from topomap.cli.common import (
     add_plan_arguments,
     finish,
     load_machine,
+    note_defaults,
     plan_options,
     word,
 )
-from topomap.decision.plan import plan
-from topomap.decision.request import POLICIES
+from topomap.decision.plan import plan_for
+from topomap.decision.request import POLICIES, Request
 from topomap.exports import EXPORTS, export, exports_of
 from topomap.placement.values import Plan
 
@@ -37,11 +38,15 @@ def add_arguments(parser: Parser) -> None:
 def main(args: argparse.Namespace) -> int:
     machine, form = load_machine(args), "json" if args.json else args.format
     options = plan_options(args) | {"nic": form not in EXPORTS}
-    workers = plan(machine, args.workers, memory=args.memory, **options)
+    workers, request = plan_for(machine, args.workers, Request(options=options, memory=args.memory))
+    if form != "json":
+        note_defaults(request.defaults.values())
     if form in EXPORTS:
-        policy = args.memory or (args.memory_nodes and "preferred")
+        policy = request.memory or ("preferred" if request.options["memory_nodes"] else None)
         return finish(*export(form, workers, policy), workers.warnings)
-    return finish(_view(workers, form), workers.warnings)
+    view = _view(workers, form)
+    defaults = {"defaults": list(request.defaults.values())}
+    return finish(view | defaults if isinstance(view, dict) else view, workers.warnings)
 
 
 def _view(workers: Plan, form: str) -> str | dict[str, object]:

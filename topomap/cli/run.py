@@ -12,12 +12,15 @@ examples:
 """
 
 import argparse
+import os
+from collections.abc import Iterable
 from functools import partial
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
 from topomap.binding.launch import CannotRun, become, find_program, restore_locale
+from topomap.binding.log import LOG, STDERR, account, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
     Parser,
@@ -27,6 +30,7 @@ from topomap.cli.common import (
     complain,
     finish,
     load_options,
+    note_defaults,
     plan_options,
     seconds,
     warn,
@@ -35,9 +39,7 @@ from topomap.cli.common import (
 from topomap.decision.request import POLICIES, Binding, Decision, Request
 from topomap.decision.state import FOLLOW
 from topomap.discovery.machine import Machine
-from topomap.model.cpuset import CpuSet
-from topomap.model.errors import BindError
-from topomap.placement.values import Placement
+from topomap.model.errors import BindError, Notice, Notices
 
 _ISOLATED = (
     "with --isolate each worker's GPU is device 0: choose it by TOPOMAP_DEVICE_INDEX, "
@@ -54,7 +56,7 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("--per-gpu", "start one worker for each visible GPU")
     parser.flag("--follow", "pin each Python process below as it selects a GPU through PyTorch")
     parser.flag("--dry-run", "show what would be done, and run nothing")
-    parser.flag("--verbose", "show what is done")
+    parser.flag("--verbose", "show what is done, here and in the processes below")
     parser.flag("--strict", "fail on anything that would be a warning")
     wait = {"metavar": "SECONDS", "nargs": "?", "type": seconds, "const": float("inf")}
     switch, policy = {"action": "store_true"}, {"type": word, "choices": POLICIES}
@@ -81,6 +83,8 @@ def main(args: argparse.Namespace) -> int:
     if args.wait and not args.pick:
         raise UsageError("--wait goes with --pick")
     machine, notices = load_for_binding(**load_options(args))
+    if not args.dry_run:
+        _set_environment(args)
     starts_workers = bool(args.per_gpu or args.workers)
     request = Request(
         "workers" if starts_workers else "process",
@@ -104,7 +108,7 @@ def main(args: argparse.Namespace) -> int:
 
     if not args.dry_run:  # before any waiting
         applying.APPLIER.check(machine)
-        _find(args)
+        find_program(args.command[0])
     wait = None if args.dry_run else args.wait or 0
     with picked_job(machine, request, notices, wait, complain, **how) as decision:
         return _run(machine, decision, args)
@@ -119,15 +123,19 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     later = [f"on selecting {','.join(s.devices)}: CPUs {s.cpus}; {s.reason}" for s in shares]
     if args.dry_run:
         entries = [each.placement.as_json() | {"env": each.variables} for each in bindings]
-        lines = [line for each in bindings for line in _account(each, each.placement)]
+        lines = [line for each in bindings for line in (_account(each), *_settings(each))]
         followed = {"shares": [share.as_json() for share in shares]} if args.follow else {}
-        document = {"workers": entries, **followed}
+        document = {"workers": entries, **followed, "defaults": decision.defaults}
+        lines[:0] = [f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}"] * bool(
+            decision.defaults
+        )
         return finish(document if args.json else "\n".join(lines + later), decision.warnings)
+    note_defaults(decision.defaults if args.verbose else ())
     for line in later:
         complain(line)
 
-    start = partial(_start, _find(args), args.command, args)
-    warn(decision.warnings)
+    start = partial(_start, find_program(args.command[0]), args, decision.warnings)
+    _warn(decision.warnings)
     if not starts_workers and not args.pick:
         return start(bindings[0])
     from topomap.binding.supervisor import supervise
@@ -137,36 +145,41 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     return supervise(workers) if starts_workers else supervise(workers, grace=float("inf"))
 
 
-def _find(args: argparse.Namespace) -> str:
-    """The command's path, in the environment that it will have."""
+def _set_environment(args: argparse.Namespace) -> None:
+    """Give this process the variables that the command is to inherit."""
     restore_locale()
     change_environment(dict(args.env))
-    return find_program(args.command[0])
+    if args.verbose and not os.environ.get(LOG, "").strip():
+        os.environ[LOG] = STDERR
 
 
-def _start(path: str, command: list[str], args: argparse.Namespace, binding: Binding) -> int:
-    """Returns only if the command could not be started."""
+def _start(path: str, args: argparse.Namespace, given: Notices, binding: Binding) -> int:
+    """Returns only if the command could not be started. `given` are the warnings so far."""
     try:
         commit = Commit(binding, args.strict).keep()
-        warn(commit.warnings)
-        for line in _account(binding, commit.placement) if args.verbose else ():
+        _warn(notice for notice in commit.warnings if notice not in given)
+        if args.verbose and os.environ[LOG].strip() != STDERR:  # That log has the same line.
+            complain(account(commit.placement, binding.memory, binding.binds))
+        for line in _settings(binding) if args.verbose else ():
             complain(line)
-        become(path, command)
+        become(path, args.command)
     except (BindError, CannotRun) as error:
         complain(str(error))
         return getattr(error, "status", 125)
 
 
-def _account(binding: Binding, worker: Placement) -> list[str]:
+def _warn(notices: Iterable[Notice]) -> None:
+    warn(notice._replace(message=signed(notice.message)) for notice in notices)
+
+
+def _account(binding: Binding) -> str:
+    return account(binding.placement, binding.memory, binding.binds)
+
+
+def _settings(binding: Binding) -> list[str]:
+    """The line that shows its variables, if it has any."""
     import shlex
 
-    memory = f"memory {binding.memory or 'from'} node {CpuSet(worker.memory_nodes)}"
-    where = f"{memory}; " if binding.memory else ""
-    where = f"CPUs {worker.cpus}, {memory}; " if binding.binds else where
-    settings = [
-        f"{name}={shlex.quote(v)}"
-        for name, v in binding.variables.items()
-        if v is not None and name != FOLLOW
-    ]
-    lines = [f"{where}{worker.reason}", " ".join(settings)]
-    return [f"rank {worker.rank}: {line}" for line in lines if line]
+    variables = binding.variables.items()
+    settings = [f"{k}={shlex.quote(v)}" for k, v in variables if v is not None and k != FOLLOW]
+    return [f"rank {binding.placement.rank}: {' '.join(settings)}"] if settings else []

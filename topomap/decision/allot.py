@@ -1,6 +1,7 @@
 """Which cores: the placements that a layout gets from the planner."""
 
 from topomap.decision.situation import Layout, Situation
+from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus
@@ -84,12 +85,16 @@ def _within_quota(case: Situation, placement: Placement, planned: int) -> Placem
     )
 
 
+def not_pinned(machine: Machine, mask: CpuSet, cause: str) -> Placement:
+    placement = describe(machine, [()], [mask & machine.cpus])[0]
+    return placement._replace(reason=f"not pinned: {cause}")
+
+
 def left_alone(case: Situation, layout: Layout, planned: Placement) -> Placement:
     """What is reported of a process that is not bound."""
     is_uncertain = case.named.doubt and not case.unreadable
     cpus = case.seen.mask if is_uncertain or case.unreadable else case.scope.cpus
-    placement = describe(case.machine, [()], [cpus])[0]
-    placement = placement._replace(rank=planned.rank, reason=f"not pinned: {layout.cause}")
+    placement = not_pinned(case.machine, cpus, str(layout.cause))._replace(rank=planned.rank)
     if case.scope.threads:
         placement = placement._replace(threads=min(placement.threads, case.scope.threads))
     if not is_uncertain:

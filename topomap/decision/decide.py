@@ -6,15 +6,16 @@
 from collections.abc import Iterator, Sequence
 
 from topomap.decision import variables
-from topomap.decision.allot import allot, left_alone
+from topomap.decision.allot import allot, left_alone, not_pinned
 from topomap.decision.checks import check
 from topomap.decision.conflicts import OPENMP_PLACES, conflicts
+from topomap.decision.defaults import VARIABLE
 from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
 from topomap.decision.launchers import read_rank
 from topomap.decision.layout import is_share, lay_out
 from topomap.decision.plan import network_for
-from topomap.decision.request import POLICIES, Binding, Decision, Observation, Request
+from topomap.decision.request import PER_WORKER, POLICIES, Binding, Decision, Observation, Request
 from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
@@ -26,24 +27,29 @@ from topomap.placement.values import Placement
 
 def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
     """A wrong request raises. A problem in the environment is a warning."""
-    request, env, warnings = _checked(request), Environment(seen.env), Notices()
-    if kept := _kept(machine, env.state, seen, request):
+    given, env, warnings = request, Environment(seen.env), Notices()
+    request = _checked(given)
+    if kept := _kept(machine, env.state, seen, _checked(given.without_defaults())):
         bindings, places_workers = [kept], True
     else:
         case = find_situation(machine, seen, request, env)
         layout = lay_out(case)
+        for_launcher = given.without_defaults((*PER_WORKER, "memory"))
+        if layout.is_launcher and request.role == "process" and for_launcher != given:
+            return decide(machine, seen, for_launcher)  # Its workers apply the rest themselves.
         placements = allot(case, layout)
         warnings.extend(check(case, layout, placements))
         bindings = _bindings(case, layout, placements, warnings)
         places_workers = variables.places_workers(case, layout, placements[0])
+    first_found, defaults = env.first_found(seen.found), tuple(request.defaults.values())
+    bindings = [each._replace(first_found=first_found) for each in bindings]
     if is_disabled(seen.env):
         return Decision(bindings, Notices())
     if seen.before_start or not kept:  # A data loader need not repeat its rank's warnings.
         warnings.extend(_conflicts(env, bindings, places_workers))
     warnings.extend(_shortfalls(seen, bindings))
-    return Decision(
-        [b if b.placement.memory_nodes else b._replace(memory=None) for b in bindings], warnings
-    )
+    bindings = [b if b.placement.memory_nodes else b._replace(memory=None) for b in bindings]
+    return Decision(bindings, warnings, defaults=defaults)
 
 
 def check_pick(machine: Machine, request: Request) -> None:
@@ -79,6 +85,7 @@ def _kept(machine: Machine, before: State, seen: Observation, request: Request) 
     if request.memory and not set(held.memory_nodes) <= set(machine.allowed_nodes):
         return None
     is_same = before.same_rank(seen.env) and before.same_gpus(seen.env)
+    is_same = is_same and before.defaults == seen.env.get(VARIABLE, "")
     if not is_same or request._replace(memory=None) != Request():
         return None
     binds = not seen.openmp_shrank
@@ -96,6 +103,8 @@ def _bindings(
     if request.memory:
         placements = with_memory_nodes(machine, placements, case.options["memory_nodes"], warnings)
     bindings = [_binding(case, layout, placement, warnings) for placement in placements]
+    unbound, is_job = not_pinned(machine, case.seen.mask, ""), request.role == "job"
+    bindings = [each._replace(unbound=unbound, is_job=is_job) for each in bindings]
     bindings = _with_nics(case, bindings, warnings)
     if request.picked:
         first = bindings[0].placement

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from topomap.decision.state import read_job, read_state
+from topomap.model.cpuset import CpuSet
 
 
 class Environment:
@@ -15,6 +16,11 @@ class Environment:
         exported = self.state.exported.items()
         self.ours = {name: value for name, value in exported if variables.get(name) == value}
         self.users = {name: value for name, value in variables.items() if name not in self.ours}
+
+    def first_found(self, found: CpuSet) -> CpuSet:
+        """The mask that topomap first found, given the one that this process would plan from."""
+        earlier = self.state.first_found
+        return earlier if earlier and found <= earlier else found
 
     def may_set(self, name: str) -> bool:
         """Whether the user has left a variable to topomap. An empty one counts as unset."""

@@ -9,7 +9,7 @@ from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
 from topomap.decision.launchers import launcher_variables
 from topomap.decision.layout import lay_out
-from topomap.decision.request import Decision, Observation, Request
+from topomap.decision.request import PER_WORKER, Decision, Observation, Request
 from topomap.decision.situation import find_situation
 from topomap.decision.state import FOLLOW, Job
 from topomap.discovery.machine import Machine
@@ -17,9 +17,7 @@ from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import with_defaults
 from topomap.placement.values import Placement
 
-# The other options apply only to the job.
-_FOR_WORKERS = ("gpus_per_worker", "cores_per_worker", "smt", "threads_per_core", "memory_nodes")
-_FOR_BOTH = ("widen", "nic", "nics")
+_FOR_BOTH = ("widen", "nic", "nics")  # The other options apply only to the job.
 
 
 def decide_job(machine: Machine, seen: Observation, request: Request, hook: str) -> Decision:
@@ -27,9 +25,11 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: str)
     if request.options["omp"]:
         raise PlanError("--follow sets no OpenMP variables, so it cannot take --omp")
     given: dict[str, Any] = dict(request.options)
-    own = with_defaults({k: v for k, v in given.items() if k not in _FOR_WORKERS}, "follow")
+    own = with_defaults({k: v for k, v in given.items() if k not in PER_WORKER}, "follow")
     whole = Request("job", request.near, own, rebind=request.rebind, isolate=request.isolate)
-    decision = decide(machine, seen, whole._replace(picked=request.picked))
+    decision = decide(
+        machine, seen, whole._replace(picked=request.picked, defaults=request.defaults)
+    )
     job = _job(machine, seen, request, decision)
     # A wrong request must fail now, and not in every worker.
     trial = follower(job, job.gpus[:1])
@@ -42,7 +42,8 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: str)
         for binding in decision.bindings:
             binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths})
     return decision._replace(
-        shares=lambda: [_share(machine, seen, request, job, g) for g in job.gpus]
+        defaults=tuple(request.defaults.values()),
+        shares=lambda: [_share(machine, seen, request, job, g) for g in job.gpus],
     )
 
 
@@ -56,7 +57,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     cpus, names = binding.placement.cpus, binding.placement.devices
     gpus = [name for name in names if name.startswith("gpu:")]
     given: dict[str, Any] = dict(request.options)
-    options = {name: _plain(given[name]) for name in (*_FOR_WORKERS, *_FOR_BOTH)}
+    options = {name: _plain(given[name]) for name in (*PER_WORKER, *_FOR_BOTH)}
     # The job's CPUs lack the reserved ones already, and "1/l3" would take more from its workers.
     options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
     is_rank = binding.holder and binding.holder.rank

@@ -20,9 +20,15 @@ class Launcher:
     job_variables: tuple[str, ...] = ()  # they tell its ranks from those of an outer one
 
     def __init__(
-        self, name: str, rank_variable: str, size_variables: str = "", unbind: str = ""
+        self,
+        name: str,
+        rank_variable: str,
+        size_variables: str = "",
+        unbind: str = "",
+        world: str = "",
     ) -> None:
-        """`unbind` is how a user turns its binding off."""
+        """`unbind` is how a user turns its binding off. `world` has the rank in the whole job."""
+        self.world_variable = world
         self.name, self.rank_variable, self.unbind = name, rank_variable, unbind
         self._size_variables = size_variables.split()
 
@@ -154,19 +160,32 @@ class Slurm(Launcher):
         return int(count) if re.fullmatch("[1-9][0-9]{0,5}", count) else None
 
 
-_OMPI, _MV2 = "OMPI_COMM_WORLD_LOCAL", "MV2_COMM_WORLD_LOCAL"
+_OMPI, _MV2 = "OMPI_COMM_WORLD", "MV2_COMM_WORLD"
+_HYDRA = ("MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 _PALS = ("PALS_LOCAL_SIZE PMI_LOCAL_SIZE", "mpiexec --cpu-bind none")
-_SLURM = Slurm("Slurm", "SLURM_LOCALID", unbind="srun --cpu-bind=none")
+_SLURM = Slurm("Slurm", "SLURM_LOCALID", "", "srun --cpu-bind=none", "SLURM_PROCID")
 # Innermost first: a launcher that another one started inherits that one's variables.
 LAUNCHERS = [
-    Torchrun("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE"),  # the second is DeepSpeed's
-    OpenMpi("Open MPI", f"{_OMPI}_RANK", f"{_OMPI}_SIZE", "mpirun --bind-to none"),
-    IntelMpi("Intel MPI", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "I_MPI_PIN=0"),
-    Launcher("MPICH", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", "mpiexec -bind-to none"),
-    Launcher("MVAPICH", f"{_MV2}_RANK", f"{_MV2}_SIZE", "MV2_ENABLE_AFFINITY=0"),
-    Pals("Cray PALS", "PALS_LOCAL_RANKID", *_PALS),
-    Pals("Cray PALS", "PMI_LOCAL_RANK", *_PALS),
-    Flux("Flux", "FLUX_TASK_LOCAL_ID", unbind="flux run -o cpu-affinity=off"),
+    Torchrun("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE", world="RANK"),  # or DeepSpeed
+    OpenMpi(
+        "Open MPI",
+        f"{_OMPI}_LOCAL_RANK",
+        f"{_OMPI}_LOCAL_SIZE",
+        "mpirun --bind-to none",
+        f"{_OMPI}_RANK",
+    ),
+    IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK"),
+    Launcher("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK"),
+    Launcher(
+        "MVAPICH",
+        f"{_MV2}_LOCAL_RANK",
+        f"{_MV2}_LOCAL_SIZE",
+        "MV2_ENABLE_AFFINITY=0",
+        f"{_MV2}_RANK",
+    ),
+    Pals("Cray PALS", "PALS_LOCAL_RANKID", *_PALS, "PALS_RANKID"),
+    Pals("Cray PALS", "PMI_LOCAL_RANK", *_PALS, "PMI_RANK"),
+    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=off", "FLUX_TASK_RANK"),
     _SLURM,
 ]
 
@@ -195,6 +214,20 @@ def read_rank(env: Env, used: Env | None = None) -> Rank | None:
     if first and first.size is None and first.launcher and first.launcher.copies_rank:
         return next((other for other in ranks if other.rank == first.rank), first)
     return first
+
+
+def world_rank(env: Env) -> int | None:
+    """The rank in the whole job: the innermost launcher's, or that of one whose rank it copies."""
+    try:
+        ranks = list(_ranks(env, {}))
+    except ParseError:
+        return None
+    for me in ranks:
+        is_same = me.rank == ranks[0].rank and ranks[0].size in (None, me.size)
+        text = env.get(me.launcher.world_variable, "").strip() if me.launcher and is_same else ""
+        if re.fullmatch("[0-9]{1,9}", text):
+            return int(text)
+    return None
 
 
 def _ranks(env: Env, used: Env) -> Iterator[Rank]:

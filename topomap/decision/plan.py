@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
 from topomap.decision.conflicts import openmp_variables
+from topomap.decision.defaults import with_site_defaults
 from topomap.decision.environment import Environment
+from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
 from topomap.model.errors import Notices, listing
@@ -47,8 +49,25 @@ def plan(
     omp               put OpenMP's variables for each worker in the plan's `env`
     nic               choose each worker's network devices
     nics              choose them among these: patterns such as "mlx5_0,ib*" or "^eth0"
+
+    TOPOMAP_OPTIONS, among the machine's variables, has defaults for those that are left out.
     """
-    options = with_defaults(options, "plan")
+    request = Request(options=with_defaults(options, "plan"), memory=memory)
+    return plan_for(machine, workers, request._replace(stated=frozenset(options)))[0]
+
+
+def plan_for(machine: Machine, workers: int | None, request: Request) -> tuple[Plan, Request]:
+    """The plan, and the request with the site's defaults that went into it."""
+    found, ignored = Environment(machine.env).first_found(machine.allowed_cpus), Notices()
+    result, filled = with_site_defaults(
+        machine, machine.env, found, request, lambda r: (_plan(machine, workers, r), r), ignored
+    )
+    result.warnings = (*ignored, *result.warnings)
+    return result, filled.without_defaults(["rebind"])
+
+
+def _plan(machine: Machine, workers: int | None, request: Request) -> Plan:
+    options, memory = request.options, request.memory
     named = None if options["devices"] is None else chosen_devices(machine, options)
     warnings = plan_warnings(machine, named)
     result = _place(machine, workers, options, warnings)

@@ -1,18 +1,20 @@
 """What goes into a decision, and what comes out."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, get_args
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 from topomap.decision.launchers import launcher_variables
 from topomap.decision.state import Holder, Job, State, state_variables
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
-from topomap.placement.options import DEFAULTS, Options, Policy
+from topomap.placement.options import DEFAULTS, OPTIONS, Options, Policy
 from topomap.placement.values import Picked, Placement
 from topomap.vendors import visibility
 
 POLICIES = get_args(Policy)
+# The options that shape one worker, and not the job around several.
+PER_WORKER = ("gpus_per_worker", "cores_per_worker", "smt", "threads_per_core", "memory_nodes")
 
 # Who asks:
 #   process   a process, for itself: `run` and `pin()`
@@ -52,6 +54,21 @@ class Request(NamedTuple):
     exports_ranks: bool = False  # new workers get LOCAL_RANK, as from a launcher
     picked: Picked | None = None  # the GPUs that were claimed for `--pick`
     job: Job | None = None  # the followed job of a follower, or of new workers
+    stated: frozenset[str] = frozenset()  # options that the caller gave, even at their usual value
+    defaults: Mapping[str, str] = {}  # the options that are the site's, each as a flag
+
+    def with_values(self, values: Mapping[str, Any]) -> "Request":
+        """With other values for some options, which may include `memory` and `rebind`."""
+        options = {name: value for name, value in values.items() if name in OPTIONS}
+        others = {name: value for name, value in values.items() if name not in OPTIONS}
+        return self._replace(options=cast(Options, {**self.options, **options}), **others)
+
+    def without_defaults(self, names: Collection[str] | None = None) -> "Request":
+        """Without the site's options, or those of them that are named."""
+        usual = {**DEFAULTS, **Request._field_defaults}
+        gone = {name: usual[name] for name in self.defaults if names is None or name in names}
+        kept = {name: text for name, text in self.defaults.items() if name not in gone}
+        return self.with_values(gone)._replace(defaults=kept)
 
 
 class Binding(NamedTuple):
@@ -66,6 +83,17 @@ class Binding(NamedTuple):
     holder: Holder | None = None
     enclosing: tuple[Holder, ...] = ()
     exported: Mapping[str, str] = {}
+    first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
+    is_job: bool = False  # it is a followed job as a whole
+    unbound: Placement | None = None  # the process's present mask, described
+
+    def actual(self, placement: Placement) -> Placement:
+        """With the CPUs that the process really has, if the placement was not applied."""
+        if placement.applied or not (now := self.unbound):
+            return placement
+        return placement._replace(
+            cpus=now.cpus, memory_nodes=now.memory_nodes, threads=now.threads, fit=now.fit
+        )
 
     def state(self, placement: Placement, env: Mapping[str, str], pid: int) -> dict[str, str]:
         """The variables that record it, given what the kernel made of its placement."""
@@ -73,6 +101,9 @@ class Binding(NamedTuple):
         if self.holder and placement.applied:
             holders = (self.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
         state = State(placement, launcher | visibility(env), pid, holders, self.exported)
+        state = state._replace(
+            first_found=self.first_found, defaults=env.get("TOPOMAP_OPTIONS", "")
+        )
         return state_variables(state, self.found)
 
 
@@ -80,6 +111,7 @@ class Decision(NamedTuple):
     bindings: list[Binding]
     warnings: Notices
     shares: Callable[[], list[Placement]] = list  # what selecting each GPU gives a follower
+    defaults: tuple[str, ...] = ()  # the site's options that were applied, as flags
 
     def without_policy(self) -> "Decision":
         """For where the kernel refuses the memory policy."""

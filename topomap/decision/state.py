@@ -53,6 +53,8 @@ class State(NamedTuple):
     pid: int | None = None
     holders: tuple[Holder, ...] = ()  # innermost first
     exported: Mapping[str, str] = {}  # other programs' variables that topomap set
+    first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
+    defaults: str = ""  # TOPOMAP_OPTIONS
 
     def same_rank(self, env: Mapping[str, str]) -> bool:
         return launcher_variables(self.worker) == launcher_variables(env)
@@ -63,10 +65,10 @@ class State(NamedTuple):
 
 def state_variables(state: State, found: CpuSet) -> dict[str, str]:
     assert state.placement is not None
-    holders = [{**each._asdict(), "cpus": str(each.cpus)} for each in state.holders[:_DEEPEST]]
+    holders = [each._asdict() for each in state.holders[:_DEEPEST]]
     document = {**state._asdict(), "placement": state.placement.as_json(), "holders": holders}
     masks = {FOUND_CPUS: str(found), APPLIED_CPUS: str(state.placement.cpus)}
-    text = json.dumps(document, separators=(",", ":"))
+    text = json.dumps(document, separators=(",", ":"), default=str)
     return {PLACEMENT: text, **(masks if state.placement.applied else {})}
 
 

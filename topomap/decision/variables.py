@@ -35,7 +35,7 @@ def device_variables(case: Situation, placement: Placement, announced: Gpus) -> 
 
 def end_following(case: Situation) -> Changes:
     """An explicit target ends following, so the hook cannot undo it. So do `run`'s options."""
-    request = case.request
+    request = case.request.without_defaults()
     is_explicit = case.named.devices or (case.seen.before_start and request != Request())
     return {FOLLOW: None} if case.env.job and is_explicit and not case.is_followed else {}
 

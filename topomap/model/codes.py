@@ -55,6 +55,7 @@ FAILS_STRICT = {
     # Binding
     "bind-failed": FAULT,
     "bind-narrowed": FAULT,
+    "log-unwritable": ADVICE,
     "memory-policy": FAULT,
     "threads-unknown": ADVICE,
     # Running processes
@@ -65,6 +66,10 @@ FAILS_STRICT = {
     "pages-left": FAULT,
     "pids-foreign": FAULT,
     "process-unreadable": FAULT,
+    # Trials
+    "arms-alike": ADVICE,
+    "nothing-bound": ADVICE,
+    "runs-differ": ADVICE,
     # Exports
     "device-file-guessed": FAULT,
     "left-out": FAULT,

@@ -19,12 +19,10 @@ def usable_cores(
     check_count("threads per core", threads := options["threads_per_core"])
     if not options["smt"] and (threads := threads or 1) > 1:
         raise PlanError(f"--no-smt and --threads-per-core {threads} disagree")
-    isolated = isolated or options["isolated"]
-    usable = allowed if isolated else allowed - machine.isolated_cpus or allowed
-    if options["p_cores"] and not (usable := usable - machine.efficiency_cpus):
+    if not (usable := _unreserved(machine, allowed, options, isolated)):
         raise PlanError(f"none of the allowed CPUs ({allowed}) belongs to a P core")
     if options["reserve"] is not None:
-        reserved = _reserved(machine, usable, options)
+        reserved = reserved_cpus(machine, usable, options, isolated)
         if threads == 1:  # Each thread gets a whole core, so a reserved CPU's sibling stays idle.
             reserved = reserved.union(*(core for core in machine.cores if core & reserved))
         if not (usable := usable - reserved):
@@ -35,7 +33,17 @@ def usable_cores(
     return [CpuSet(islice(core, threads)) for core in cores] if threads else cores
 
 
-def _reserved(machine: Machine, usable: CpuSet, options: Options) -> CpuSet:
+def _unreserved(machine: Machine, allowed: CpuSet, options: Options, isolated: bool) -> CpuSet:
+    """The CPUs that may be used, before any are reserved."""
+    if not (isolated or options["isolated"]):
+        allowed = allowed - machine.isolated_cpus or allowed
+    return allowed - machine.efficiency_cpus if options["p_cores"] else allowed
+
+
+def reserved_cpus(
+    machine: Machine, allowed: CpuSet, options: Options, isolated: bool = False
+) -> CpuSet:
+    """What `--reserve` names, where it counts among `allowed`."""
     if isinstance(given := options["reserve"], int):
         raise PlanError(f"reserve={given} is ambiguous: write '{given}' or '{given}/l3'")
     if not (match := re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\w+)\s*", str(given).lower())):
@@ -49,6 +57,6 @@ def _reserved(machine: Machine, usable: CpuSet, options: Options) -> CpuSet:
     }
     if match[2] not in levels:
         raise PlanError(f"cores are reserved by l3, numa or package, not by {quoted(match[2])}")
-    cores = ordered_cores(machine, usable)
+    cores = ordered_cores(machine, _unreserved(machine, allowed, options, isolated))
     inside = ([core for core in cores if not core.isdisjoint(group)] for group in levels[match[2]])
     return CpuSet().union(*(core for members in inside for core in members[: int(match[1])]))

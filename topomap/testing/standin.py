@@ -20,7 +20,8 @@ from topomap.placement.values import Placement
 from topomap.testing.builder import BuiltMachine
 from topomap.vendors import visibility_variables
 
-_SETTINGS = ("TOPOMAP_LOCALITY", "TOPOMAP_DISABLE", "NCCL_TOPO_FILE", *NIC_VARIABLES)
+_OWN = ("TOPOMAP_LOCALITY", "TOPOMAP_DISABLE", "TOPOMAP_LOG", "TOPOMAP_OPTIONS")
+_SETTINGS = (*_OWN, "NCCL_TOPO_FILE", *NIC_VARIABLES)
 
 
 class _Recorder(Applier):

@@ -1,0 +1,68 @@
+"""`TOPOMAP_LOG`: a line for each process that topomap binds, or decides to leave alone."""
+
+import contextlib
+import json
+import os
+import time
+
+from topomap.decision.launchers import LAUNCHERS, world_rank
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import Notices, printable
+from topomap.placement.values import Placement
+
+LOG, STDERR = "TOPOMAP_LOG", "-"
+
+
+def log(
+    placement: Placement, notices: Notices, *, policy: str | None = None, is_job: bool = False
+) -> None:
+    """`is_job`: it is a followed job as a whole, whose workers will add lines of their own."""
+    if not (target := os.environ.get(LOG, "").strip()):
+        return
+    rank = world_rank(os.environ)
+    if target == STDERR:
+        who = f"{_host()}, process {os.getpid()}" + (f", world rank {rank}" * (rank is not None))
+        line = printable(f"topomap: {account(placement, policy, placement.applied)} ({who})")
+        with contextlib.suppress(OSError):  # There is nowhere left to say so.
+            os.write(2, f"{line}\n".encode(errors="replace"))
+        return
+    entry = {"time": round(time.time(), 3), "host": _host(), "pid": os.getpid(), "world_rank": rank}
+    extra = {"memory": policy, "omp_num_threads": os.environ.get("OMP_NUM_THREADS"), "job": is_job}
+    append(json.dumps({**entry, **placement.as_json(), **extra}) + "\n", notices)
+
+
+def append(text: str, notices: Notices) -> None:
+    """To the log's file, if there is one. It takes one write, so that ranks' lines do not mix."""
+    if (path := os.environ.get(LOG, "").strip()) in ("", STDERR):
+        return
+    try:
+        # Workers that change their folder must find the same file.
+        path = os.environ[LOG] = os.path.abspath(os.path.expanduser(path))
+        # A pipe that nobody reads must not hold the job up.
+        file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
+        try:
+            os.write(file, text.encode())
+        finally:
+            os.close(file)
+    except OSError as error:
+        notices.add("log-unwritable", f"cannot write to {LOG}={path}: {error.strerror}")
+
+
+def account(placement: Placement, policy: str | None, binds: bool) -> str:
+    """A placement, as a line for people."""
+    memory = f"memory {policy or 'from'} node {CpuSet(placement.memory_nodes)}"
+    where = f"CPUs {placement.cpus}, {memory}; " if binds else f"{memory}; " * bool(policy)
+    return f"rank {placement.rank}: {where}{placement.reason}"
+
+
+def signed(message: str) -> str:
+    """A warning. Under a launcher, where those of many hosts mix, it names the host and rank."""
+    if not (launcher := next((each for each in LAUNCHERS if each.started(os.environ)), None)):
+        return message
+    rank, local = world_rank(os.environ), os.environ[launcher.rank_variable].strip()[:9]
+    who = f"local rank {local}" if rank is None else f"world rank {rank}"
+    return printable(f"{message} ({_host()}, {who})")
+
+
+def _host() -> str:
+    return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")

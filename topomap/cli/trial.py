@@ -1,0 +1,79 @@
+r"""Run a command many times, unpinned and pinned in turn, and say whether pinning helps.
+
+COMMAND is your real line, with `topomap run` or pin() somewhere in it. It must be safe to repeat.
+
+examples:
+  topomap trial -- topomap run --per-gpu -- python train.py
+  topomap trial --metric 'tokens/s: ([\d.]+)' -- topomap run -- ./train
+  topomap trial --try=--no-smt -- topomap run --follow -- python train.py
+"""
+
+import argparse
+import signal
+
+from topomap.cli.common import Parser, complain, count, finish
+from topomap.processes.trial import RunFailed, Trial, trial
+from topomap.processes.verdict import Arm
+from topomap.views.text import table, wrap
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.usage = "topomap trial [OPTIONS] -- COMMAND..."
+    add = parser.add_argument
+    add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    add("--rounds", metavar="N", type=count, default=6, help="how often each arm runs (default 6)")
+    add("--metric", metavar="REGEX", help="take its last match in the output, and not wall time")
+    parser.flag("--lower-is-better", "the metric is a time, or the like")
+    text = "a further arm with these options; write --try=--no-smt, with the ="
+    add("--try", dest="tries", metavar="OPTIONS", action="append", default=[], help=text)
+    parser.flag("--json", "print one JSON object")
+
+
+def main(args: argparse.Namespace) -> int:
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
+    # A scheduler's TERM ends it as Ctrl-C does.
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        result = trial(
+            command,
+            rounds=args.rounds,
+            metric=args.metric,
+            lower_is_better=args.lower_is_better,
+            tries=args.tries,
+            progress=complain,
+        )
+    except RunFailed as error:
+        for line in str(error).split("\n"):
+            complain(line)
+        return 2
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    finish(_document(result) if args.json else _text(result, args.metric), result.warnings)
+    return 130 if result.interrupted else 0
+
+
+def _document(result: Trial) -> dict[str, object]:
+    arms = [arm._asdict() | {"cpus": list(map(str, arm.cpus))} for arm in result.arms]
+    return {"arms": arms, "conclusion": result.conclusion, "interrupted": result.interrupted}
+
+
+def _text(result: Trial, metric: str | None) -> str:
+    if not result.arms[0].values:
+        return result.conclusion
+    header = ("ARM", "CPUS", "THREADS", "MEDIAN", "SPEED-UP", "95% INTERVAL", "VERDICT")
+    rows = [_row(arm, "" if metric else " s") for arm in result.arms]
+    finished = f"Interrupted after {len(result.arms[0].values)} round(s). " * result.interrupted
+    return f"{table(header, rows)}\n\n{wrap(finished + result.conclusion)}"
+
+
+def _row(arm: Arm, unit: str) -> list[str]:
+    cpus = " ".join(map(str, arm.cpus[:4])) + " ..." * (len(arm.cpus) > 4)
+    return [
+        arm.name,
+        cpus or "?",
+        ",".join(map(str, arm.threads)) or "?",
+        f"{arm.median:.4g}{unit}" if arm.median and arm.median < 1e4 else f"{arm.median:.0f}{unit}",
+        f"{arm.speedup:.2f}" if arm.speedup else "",
+        f"{arm.low:.2f} to {arm.high:.2f}" if arm.low is not None else "",
+        arm.verdict or "",
+    ]

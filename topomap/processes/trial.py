@@ -1,0 +1,193 @@
+"""`trial`: runs a command with and without pinning, in turn, and says whether pinning helped."""
+
+import json
+import math
+import os
+import re
+import shlex
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from topomap.binding.launch import find_program
+from topomap.binding.log import LOG
+from topomap.decision.defaults import VARIABLE, read_defaults
+from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
+from topomap.processes.paired import Comparison, order
+from topomap.processes.timing import Run, run_once
+from topomap.processes.verdict import Arm, Logged, Results, conclusion, trial_warnings
+
+_MOST_ROUNDS = 1000
+
+
+class Trial(NamedTuple):
+    arms: tuple[Arm, ...]  # unpinned, pinned, and then those that were tried
+    conclusion: str
+    warnings: tuple[Notice, ...]
+    interrupted: bool  # Ctrl-C ended it, so it has fewer rounds
+
+
+class RunFailed(TopomapError):
+    """The message is `cause`, and then the end of the command's output."""
+
+    def __init__(self, cause: str, tail: Sequence[str]) -> None:
+        cause += "; its output ends:" if tail else "; it printed nothing"
+        super().__init__("\n".join([cause, *(f"  {printable(line)}" for line in tail)]))
+
+
+def trial(
+    command: str | Sequence[str | os.PathLike[str]],
+    *,
+    rounds: int = 6,
+    metric: str | re.Pattern[str] | None = None,
+    lower_is_better: bool = False,
+    tries: str | Sequence[str] = (),
+    progress: Callable[[str], object] | None = None,
+) -> Trial:
+    """Time a command that has `topomap run` or `pin()` within it, unpinned and pinned.
+
+    The command runs many times, so it must be safe to repeat. One that fails raises TopomapError.
+    Ctrl-C ends it, and the result then has the rounds that were finished.
+
+    metric           a pattern whose last match in the output counts, in place of the wall time
+    lower_is_better  the metric is a time, or the like
+    tries            options such as "--no-smt", each for a further arm
+    progress         is called with a line of text before the first run, and after each
+    """
+    words = (
+        shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
+    )
+    _check(words, rounds, metric, lower_is_better)
+    names = ["unpinned", "pinned", *_tries([tries] if isinstance(tries, str) else tries)]
+    results = [Results(name, [], set()) for name in names]
+    runner = _Runner(words, _pattern(metric), 1 + rounds * len(names), progress or (lambda _: None))
+    runner.say(
+        f"{runner.total} runs: a warm-up, then {rounds} rounds of {len(names)} arms. "
+        "The command must be safe to repeat."
+    )
+    warm_up, interrupted = None, False
+    try:
+        warm_up = runner.run("pinned", "warm-up")[0]
+        for number in range(rounds):
+            runs = {n: runner.run(names[n], names[n]) for n in order(len(names), number)}
+            for arm, (value, logged) in runs.items():
+                results[arm].values.append(value)
+                results[arm].logged.update(logged)
+    except KeyboardInterrupt:
+        interrupted = True
+    lower = lower_is_better or metric is None
+
+    def compare(arm: Results, base: Results) -> Comparison:
+        return Comparison.of(arm.values, base.values, lower, len(names) - 1)
+
+    arms = (_arm(each, compare(each, results[0]) if n else None) for n, each in enumerate(results))
+    warnings = tuple(trial_warnings(results, warm_up))
+    return Trial(tuple(arms), conclusion(results, compare), warnings, interrupted)
+
+
+def _check(words: Sequence[str], rounds: int, metric: object, lower_is_better: bool) -> None:
+    if sys.platform != "linux":
+        raise TopomapError("a trial needs Linux")
+    if not words:
+        raise ParseError("no command to try: write topomap trial [OPTIONS] -- COMMAND")
+    if not isinstance(rounds, int) or not 2 <= rounds <= _MOST_ROUNDS:
+        raise ParseError(f"a trial takes from 2 to {_MOST_ROUNDS} rounds, not {rounds!r}")
+    if lower_is_better and metric is None:
+        raise ParseError("--lower-is-better goes with --metric")
+
+
+def _pattern(metric: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
+    try:
+        return None if metric is None else re.compile(metric)
+    except re.error as error:
+        raise ParseError(f"the metric {quoted(str(metric))} is no pattern: {error}") from None
+
+
+def _tries(tries: Sequence[str]) -> list[str]:
+    """The names of their arms. A fault is an error now, and not a warning in every run."""
+    for text in tries:
+        defaults, faults = read_defaults(text)
+        if faults or not defaults:
+            cause = faults[0] if faults else "it has no option"
+            raise ParseError(f"--try {quoted(text)} cannot go into {VARIABLE}: {cause}")
+    return list(dict.fromkeys(text.strip() for text in tries))
+
+
+def _arm(results: Results, comparison: Comparison | None) -> Arm:
+    name, values, logged = results
+    # A followed job's own line says nothing of its workers.
+    workers = [each for each in logged if not each.is_job] or logged
+    cpus = tuple(sorted({each.cpus for each in workers}, key=lambda cpus: cpus.first))
+    threads = tuple(sorted({each.threads for each in workers}))
+    arm = Arm(name, tuple(values), statistics.median(values) if values else None, cpus, threads)
+    if not comparison or not values:
+        return arm
+    low, high = comparison.interval or (None, None)
+    return arm._replace(speedup=comparison.speedup, low=low, high=high, verdict=comparison.verdict)
+
+
+class _Runner:
+    def __init__(
+        self,
+        command: Sequence[str],
+        metric: re.Pattern[str] | None,
+        total: int,
+        say: Callable[[str], object],
+    ) -> None:
+        self._path, self._command, self._metric = find_program(command[0]), command, metric
+        self.total, self.say, self._took = total, say, list[float]()
+
+    def run(self, arm: str, label: str) -> tuple[float, set[Logged]]:
+        number, start = len(self._took) + 1, time.monotonic()
+        tried = "" if arm in ("unpinned", "pinned") else arm
+        with tempfile.TemporaryDirectory(prefix="topomap-trial-") as folder:
+            env = {
+                "TOPOMAP_DISABLE": "1" if arm == "unpinned" else None,
+                VARIABLE: f"{os.environ.get(VARIABLE, '')} {tried}".strip() or None,
+                LOG: os.path.join(folder, "log"),
+                "TOPOMAP_TRIAL_RUN": str(number),
+            }
+            run = run_once(self._path, self._command, env, self._metric)
+            logged = _read_log(os.path.join(folder, "log"))
+        which = f"run {number} of {self.total} ({label})"
+        value = self._value(run, which)
+        self._took.append(time.monotonic() - start)
+        left = statistics.fmean(self._took[1:] or self._took) * (self.total - number)
+        wait = f"{left:.0f} s" if left < 100 else f"{left / 60:.0f} min"
+        shown = f"{value:g}" if self._metric else f"{value:.3f} s"
+        self.say(f"{which}: {shown}" + f"; about {wait} left" * (number < self.total))
+        return value, logged
+
+    def _value(self, run: Run, which: str) -> float:
+        if run.status:
+            raise RunFailed(f"{which} failed with status {run.status}", run.tail)
+        if not self._metric:
+            return run.seconds
+        if run.metric is None:
+            raise RunFailed(f"{which} printed no match of {quoted(self._metric.pattern)}", run.tail)
+        try:
+            value = float(run.metric.strip().rstrip(".,"))  # It may end a sentence.
+        except ValueError:
+            value = math.nan
+        if not 0 < value < math.inf:
+            cause = "is not a number above 0, such as 1234.5; put parentheses around just that"
+            raise RunFailed(f"in {which}, the metric {quoted(run.metric)} {cause}", run.tail)
+        return value
+
+
+def _read_log(path: str) -> set[Logged]:
+    """What each process had in the end."""
+    latest: dict[object, Logged] = {}
+    if not os.path.exists(path):
+        return set()
+    with open(path, errors="replace") as file:
+        for line in file:
+            try:
+                entry = json.loads(line)
+                latest[entry["host"], entry["pid"]] = Logged.of(entry)
+            except (ValueError, LookupError, TypeError):  # Over NFS, hosts' lines can mix.
+                continue
+    return set(latest.values())

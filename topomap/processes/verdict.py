@@ -1,0 +1,123 @@
+"""What a trial's results mean: its conclusion, and the reasons to doubt that."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from topomap.model.cpuset import CpuSet
+from topomap.model.errors import Notice
+from topomap.processes.paired import Comparison
+
+_SMALLEST_GAIN = 0.02  # that it is worth running more rounds to find
+
+
+class Arm(NamedTuple):
+    """One way to run the command. The fields from `speedup` on compare it with `unpinned`."""
+
+    name: str
+    values: tuple[float, ...]  # by round: seconds, or the metric
+    median: float | None
+    cpus: tuple[CpuSet, ...]  # the masks of its workers, as far as they reached the log
+    threads: tuple[int, ...]  # their thread counts
+    speedup: float | None = None  # above 1 is better, whatever the metric
+    low: float | None = None  # the ends of its 95% interval
+    high: float | None = None
+    verdict: str | None = None  # faster | slower | unclear
+
+
+class Logged(NamedTuple):
+    """What the log says of a process, as far as it bears on speed."""
+
+    host: str
+    cpus: CpuSet
+    threads: int
+    memory: tuple[object, ...]  # the policy and its nodes, if there is one
+    nics: tuple[str, ...]
+    applied: bool
+    is_job: bool
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any]) -> "Logged":
+        count = (entry["omp_num_threads"] or "").strip()
+        threads = int(count) if count.isdecimal() else entry["threads"]
+        memory = (entry["memory"], *entry["memory_nodes"]) if entry["memory"] else ()
+        facts = entry["host"], CpuSet(entry["cpus"]), threads, memory, tuple(entry["nics"])
+        return cls(*facts, entry["applied"], entry["job"])
+
+
+class Results(NamedTuple):
+    name: str
+    values: list[float]
+    logged: set[Logged]
+
+
+def conclusion(
+    results: Sequence[Results], compare: Callable[[Results, Results], Comparison]
+) -> str:
+    unpinned, pinned, *tried = results
+    if len(unpinned.values) < 2:
+        return "Too few rounds were finished to tell anything."
+    gains = {arm.name: compare(arm, unpinned) for arm in (pinned, *tried)}
+    faster = [arm for arm in (pinned, *tried) if gains[arm.name].verdict == "faster"]
+    if pinned in faster:  # Further options must earn their place.
+        faster = [
+            arm for arm in faster if arm is pinned or compare(arm, pinned).verdict == "faster"
+        ]
+    if faster:
+        best = max(faster, key=lambda arm: gains[arm.name].speedup)
+        low, high = gains[best.name].interval or (0, 0)
+        how = "as the command does now" if best is pinned else f"and add {best.name}"
+        gain = f"{gains[best.name].speedup:.2f} times as fast as unpinned ({low:.2f} to {high:.2f})"
+        return f"Pin this job, {how}: it ran {gain}."
+    if not (unclear := [each for each in gains.values() if each.verdict == "unclear"]):
+        return "Run this job unpinned: every pinned arm was slower."
+    ends = [end for each in unclear for end in each.interval or ()]
+    bound = math.ceil(100 * max(abs(end - 1) for end in ends)) or 1
+    likeliest = max(unclear, key=lambda each: each.speedup)
+    gain_seen = max(abs(likeliest.speedup - 1), _SMALLEST_GAIN)
+    rounds = likeliest.rounds_to_tell(gain_seen)
+    slower = [name for name, each in gains.items() if each.verdict == "slower"]
+    start = f"Avoid {', '.join(slower)}, which ran slower. Otherwise no" if slower else "No"
+    if bound <= 100 * _SMALLEST_GAIN:
+        return f"{start} difference larger than {bound}% showed; more rounds would tell little."
+    needed = f"about {rounds} rounds might" if rounds else "even 1,000 rounds might not"
+    return f"{start} difference larger than {bound}% showed; {needed} tell one of {gain_seen:.0%}."
+
+
+def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterator[Notice]:
+    if not results[0].values:
+        return
+    if cause := _why_unbound(results[1:]):
+        yield Notice("nothing-bound", f"the log shows that nothing was bound: {cause}")
+    else:
+        for one, other in itertools.combinations(results, 2):
+            if one.logged and _placing(one) == _placing(other):
+                message = f"{one.name} and {other.name} were placed alike"
+                yield Notice("arms-alike", f"{message}, so any difference between them is chance")
+    for arm in results:
+        # A job that resumes its checkpoint does all its work in the warm-up.
+        values = [*arm.values, *([warm_up] if warm_up and arm.name == "pinned" else ())]
+        if max(values) >= 3 * min(values):
+            which = ", with the warm-up," * (max(arm.values) < 3 * min(arm.values))
+            yield Notice(
+                "runs-differ",
+                f"the runs of {arm.name}{which} differ threefold, from {min(values):.4g} to "
+                f"{max(values):.4g}; if the job resumes a checkpoint, put TOPOMAP_TRIAL_RUN in "
+                "its path",
+            )
+
+
+def _why_unbound(pinned: Sequence[Results]) -> str | None:
+    logged = [each for arm in pinned for each in arm.logged]
+    if not logged:
+        return "the command needs `topomap run` or pin(), unless all its workers are on other hosts"
+    if not any(each.applied for each in logged):
+        return "topomap left each process alone; `topomap run --dry-run` says why"
+    if all(each.is_job for each in logged if each.applied):
+        return "no worker of the followed job took a share, since none was seen to select a GPU"
+    return None
+
+
+def _placing(arm: Results) -> set[object]:
+    return {(each.host, each.cpus, each.threads, each.memory, each.nics) for each in arm.logged}
