@@ -28,9 +28,8 @@ def test_help_has_examples_that_parse(name):
     examples = parser_of(name).format_help().partition("examples:")[2].strip().splitlines()
     assert examples
     for line in examples:
-        words = shlex.split(
-            line.partition(f"topomap {name}")[2].partition(">")[0].partition(")")[0]
-        )
+        own = line.partition(f"topomap {name}")[2].partition(">")[0]
+        words = shlex.split(own.partition(")")[0] if "$(" in line else own)
         parser_of(name).parse_args(words)
 
 
