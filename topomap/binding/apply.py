@@ -5,8 +5,9 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 
-from topomap.binding import affinity
+from topomap.binding import affinity, record
 from topomap.binding.memory import policy_restorer, set_memory_policy
+from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import current_cpus
 from topomap.model.errors import BindError, Notices
@@ -44,6 +45,8 @@ class Applier:
 
     def export(self, changes: Mapping[str, str | None]) -> None:
         change_environment(changes)
+        if PLACEMENT in changes:
+            record.update()
 
     def save_masks(self) -> Callable[[], None]:
         """A function that puts every thread's present mask back."""

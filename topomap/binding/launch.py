@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from typing import NoReturn
 
+from topomap.binding import record
 from topomap.binding.apply import change_environment
 from topomap.model.errors import TopomapError, quoted
 from topomap.sysfs.process import initial_environment
@@ -41,6 +42,7 @@ def become(path: str, command: Sequence[str]) -> NoReturn:
     # Python ignores these two from its start, and keeps no record of whether its caller did.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
+    record.pass_on()
     try:
         try:
             os.execv(path, list(command))

@@ -27,7 +27,7 @@ class Running(Protocol):
 
 
 def new_cpus(machine: Machine, process: Running, allowed: CpuSet, env: Mapping[str, str]) -> CpuSet:
-    """Where one process should run, given its cgroup's CPUs and its first variables."""
+    """Where one process should run, given its cgroup's CPUs and its variables."""
     holders = read_state(env).holders
     holders = holders if holders and process.cpus <= holders[0].cpus else ()
     holder = next(iter(enclosing(machine, holders, env, process.devices, None)), None)

@@ -16,10 +16,10 @@ from topomap.placement.memory import memory_nodes
 from topomap.probe.mempolicy import migrate_pages
 from topomap.processes.families import Families
 from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
-from topomap.processes.usage import Usage, Use
+from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_cgroup
 from topomap.sysfs.files import Files
-from topomap.sysfs.process import descendants, initial_environment
+from topomap.sysfs.process import descendants
 from topomap.sysfs.tree import LiveRoot
 
 
@@ -59,11 +59,7 @@ def move(
             processes[p] for p in uses if workers[p] == p and p in processes and p not in servers
         ]
         shares = divide(
-            machine,
-            processes[pid],
-            heads,
-            _cgroup_cpus(machine, pid),
-            initial_environment(pid) or {},
+            machine, processes[pid], heads, _cgroup_cpus(machine, pid), environment_of(pid)
         )
 
         def one(process: Process) -> Move:
@@ -123,7 +119,7 @@ def _cgroup_cpus(machine: Machine, pid: int) -> CpuSet:
 
 
 def _plan_move(machine: Machine, process: Process, share: CpuSet | None, notices: Notices) -> Move:
-    allowed, env = _cgroup_cpus(machine, process.pid), initial_environment(process.pid) or {}
+    allowed, env = _cgroup_cpus(machine, process.pid), environment_of(process.pid)
     cpus = (share and share & allowed) or new_cpus(machine, process, allowed, env)
     if not any(cpus & device.cpus for device in process.devices):
         message = f"the cpuset of process {process.pid} ({allowed}) has no CPU near its GPU"

@@ -1,5 +1,6 @@
 """Judges whether running processes are near their GPUs."""
 
+import contextlib
 import os
 import re
 from collections import Counter
@@ -20,16 +21,10 @@ from topomap.model.errors import Notices, ParseError, TopomapError, listing, pri
 from topomap.model.parts import positions
 from topomap.placement.memory import memory_beside, memory_nodes
 from topomap.processes.families import Families
-from topomap.processes.usage import Usage, Use
+from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_throttling
 from topomap.sysfs.files import Files
-from topomap.sysfs.process import (
-    cgroups_of,
-    descendants,
-    has_own_proc,
-    initial_environment,
-    parent_of,
-)
+from topomap.sysfs.process import cgroups_of, descendants, has_own_proc, parent_of
 from topomap.sysfs.tree import LiveRoot
 
 T = TypeVar("T")
@@ -54,7 +49,7 @@ class Process(NamedTuple):
     notes: tuple[str, ...]
     problem: bool
     ppid: int | None = None
-    rank: int | None = None  # its launcher's
+    rank: int | None = None  # its launcher's, or the one that topomap gave it
     worker: int | None = None  # the process whose data loader or helper it is
     is_far: bool = False  # its threads or its memory are
     thread_masks: Mapping[int, CpuSet] = {}
@@ -131,7 +126,7 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
     threads = Counter(masks[thread] for thread in sorted(masks, key=pid.__ne__))
     cpus = CpuSet().union(*threads) & machine.cpus
     near = CpuSet().union(*(device.cpus for device in use.devices))
-    placement = read_state(env := initial_environment(pid) or {}).placement
+    placement = read_state(env := environment_of(pid)).placement
     if placement and placement.fit == "package" and cpus <= placement.cpus:  # as --widen asked
         near = near.union(*(package for package in machine.packages if package & near))
     verdict = _verdict(use, cpus, near)
@@ -157,10 +152,12 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
 
 
 def _rank(env: Mapping[str, str]) -> int | None:
-    try:
-        return me.rank if (me := read_rank(env)) else None
-    except ParseError:
-        return None
+    with contextlib.suppress(ParseError):
+        if me := read_rank(env):
+            return me.rank
+    # A follower's rank has no size, and is always 0.
+    holders = (h for h in read_state(env).holders if h.gave_rank or (h.rank and h.rank[1]))
+    return next((holder.rank[0] for holder in holders if holder.rank), None)
 
 
 def _verdict(use: Use, cpus: CpuSet, near: CpuSet) -> str:

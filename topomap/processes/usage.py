@@ -4,13 +4,19 @@ from collections.abc import Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from topomap.decision.state import FOLLOW
+from topomap.decision.state import FOLLOW, PLACEMENT, read_state
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress, as_address
 from topomap.model.device import Device
 from topomap.model.errors import Notices
-from topomap.sysfs.process import has_hosts_pids, initial_environment, open_files
+from topomap.sysfs.process import (
+    has_hosts_pids,
+    initial_environment,
+    open_files,
+    parent_of,
+    records_of,
+)
 from topomap.vendors import visibility_variables
 from topomap.vendors.base import GpuUser
 
@@ -84,11 +90,40 @@ class Usage:
         return Use(tuple(gpu for address, gpu in self._gpus.items() if address in addresses))
 
     def _by_environment(self, pid: int) -> set[PciAddress | None]:
-        env = initial_environment(pid) or {}
+        env, record = initial_environment(pid) or {}, _record(pid)
+        placement = read_state(record).placement
+        recorded: set[PciAddress | None] = set(placement.pci if placement else ())
+        if _replaces(record, env):
+            return recorded
         # Under --follow, a process starts with its parent's value, and chooses for itself later.
-        if (assigned := env.get("TOPOMAP_DEVICE")) and FOLLOW not in env:
+        assigned = None if FOLLOW in env else env.get("TOPOMAP_DEVICE")
+        if assigned and (record or not _parent_has_left(pid, env)):
             return set(map(as_address, assigned.split(",")))
-        return self._visible_under(tuple((name, env.get(name)) for name in visibility_variables()))
+        shown = self._visible_under(tuple((name, env.get(name)) for name in visibility_variables()))
+        return recorded & shown or shown or recorded
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """A process's first variables, with its present state and what that keeps of any wiped ones."""
+    record = _record(pid)
+    return {**read_state(record).worker, **(initial_environment(pid) or {}), **record}
+
+
+def _record(pid: int) -> dict[str, str]:
+    """The state that a pinned process keeps open, as the variable that holds it."""
+    records = ({PLACEMENT: text} for text in records_of(pid))
+    return next((record for record in records if read_state(record).placement), {})
+
+
+def _replaces(record: dict[str, str], env: dict[str, str]) -> bool:
+    """Whether the process has been pinned anew since it started, or has wiped its variables."""
+    return bool(record) and record[PLACEMENT] != env.get(PLACEMENT)
+
+
+def _parent_has_left(pid: int, env: dict[str, str]) -> bool:
+    """A fork shows its parent's first variables, even if the parent has been pinned anew since."""
+    parent = parent_of(pid) or 0
+    return initial_environment(parent) == env and _replaces(_record(parent), env)
 
 
 def _visible_under(variables: tuple[tuple[str, str | None], ...]) -> set[PciAddress | None]:

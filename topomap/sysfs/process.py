@@ -4,6 +4,9 @@ import contextlib
 import os
 from collections.abc import Iterable
 
+RECORD = "topomap"  # the name of the memfd in which a pinned process keeps its state
+_LONGEST_RECORD = 1 << 20
+
 
 def initial_environment(pid: int | str) -> dict[str, str] | None:
     """The variables that a process started with, if we may read them."""
@@ -17,11 +20,34 @@ def initial_environment(pid: int | str) -> dict[str, str] | None:
 
 def open_files(pid: int | str) -> set[str]:
     """Devices too, which psutil leaves out. Raises OSError if the process cannot be read."""
-    paths = set()
+    return set(_descriptors(pid).values())
+
+
+def _descriptors(pid: int | str) -> dict[int, str]:
+    paths = {}
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
-            paths.add(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
+            paths[int(descriptor)] = os.readlink(f"/proc/{pid}/fd/{descriptor}")
     return paths
+
+
+def record_descriptors(pid: int | str) -> list[int]:
+    """Raises OSError if the process cannot be read."""
+    return [n for n, path in _descriptors(pid).items() if path == f"/memfd:{RECORD} (deleted)"]
+
+
+def records_of(pid: int) -> list[str]:
+    """The texts of a process's records, newest first. A program may have put anything there."""
+    found = []
+    with contextlib.suppress(OSError):
+        for number in record_descriptors(pid)[:8]:
+            # The number may have become a pipe's or a terminal's since it was listed.
+            file = os.open(f"/proc/{pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+            try:
+                found.append((os.fstat(file).st_mtime_ns, os.pread(file, _LONGEST_RECORD, 0)))
+            finally:
+                os.close(file)
+    return [os.fsdecode(content) for _, content in sorted(found, reverse=True)]
 
 
 def parent_of(pid: int) -> int | None:
