@@ -61,6 +61,7 @@ FAILS_STRICT = {
     # Running processes
     "cpuset-far": FAULT,
     "disabled": FAULT,
+    "gpu-unknown": FAULT,
     "migrate-refused": FAULT,
     "no-process": FAULT,
     "pages-left": FAULT,

@@ -1,7 +1,7 @@
 """Tells workers from their helpers, and from the servers that started them."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 
 from topomap.model.cpuset import CpuSet
@@ -10,7 +10,8 @@ from topomap.sysfs.process import parent_of
 
 
 class Families:
-    def __init__(self, uses: Mapping[int, Use]) -> None:
+    def __init__(self, uses: Mapping[int, Use], has_more_open: Callable[[int, int], bool]) -> None:
+        self._has_more_open = has_more_open
         self.uses, self._parent, self._mask = dict(uses), cache(parent_of), cache(_mask)
         self.worker_of = cache(self._worker_of)
         # A front end may open one GPU, and start a worker with fewer CPUs for that and for others.
@@ -38,9 +39,12 @@ class Families:
             theirs = self.uses[elder]
             if not use.certain:
                 inherited = set(theirs.devices) <= set(use.devices)
+                inherited = inherited and not self._has_more_open(pid, elder)
                 if inherited and self._mask(pid) & self._mask(elder):
                     return self.worker_of(elder)
-            elif use.devices == theirs.devices or (theirs.certain and not use.devices):
+            elif not use.devices:
+                return self.worker_of(elder) if theirs.certain else pid
+            elif use.devices == theirs.devices:
                 return self.worker_of(elder)
         return pid
 

@@ -43,26 +43,28 @@ def move(
     require_proc()
     try:
         usage, family = Usage(machine, notices), descendants([pid]) if children else []
-        use = Use(tuple(near)) if near else _own_gpus(usage, pid, family)
-        own = {} if near else _uses(usage, [pid, *family])  # a launcher's children have a GPU each
-        families = Families(own)
-        own = families.uses
-        use = own[pid] if pid in own and own[pid].devices and own[pid].certain else use
+        own = {pid: Use(tuple(near))} if near else {pid: usage.of(pid)} | _uses(usage, family)
+        families = Families(own, usage.has_more_open)
         workers = {member: families.worker_of(member) for member in own}
-        uses = {p: own[w] for p, w in workers.items() if own[w].devices and own[w].certain}
-        processes = {pid: inspect(machine, pid, use)}
+        uses = _with_helpers(families, pid, family)
+        processes = {pid: inspect(machine, pid, uses[pid])}
         for child in family:
             with _skipping(child, notices):
-                processes[child] = inspect(machine, child, uses.get(child, use))
-        servers = set().union(*map(families.servers_of, uses))
+                processes[child] = inspect(machine, child, uses[child])
+        _warn_of_unclear([p for p in own if own[p].is_unclear and uses[p].is_unclear], notices)
+        sure = [p for p, use in families.uses.items() if use.devices and use.certain]
+        servers = set().union(*map(families.servers_of, sure))
         heads = [
-            processes[p] for p in uses if workers[p] == p and p in processes and p not in servers
+            processes[p] for p in sure if workers[p] == p and p in processes and p not in servers
         ]
         shares = divide(
             machine, processes[pid], heads, _cgroup_cpus(machine, pid), environment_of(pid)
         )
 
         def one(process: Process) -> Move:
+            if uses[process.pid].is_unclear:
+                nodes = memory_nodes(machine, process.cpus)
+                return Move(process, process.cpus, nodes, None if dry_run else process)
             share = shares.get(workers.get(process.pid, 0))
             planned = _plan_move(machine, process, share, notices)
             return planned if dry_run else _carry_out(machine, planned, migrate, notices)
@@ -99,19 +101,32 @@ def _uses(usage: Usage, pids: Sequence[int]) -> dict[int, Use]:
     return uses
 
 
-def _own_gpus(usage: Usage, pid: int, family: list[int]) -> Use:
-    use = usage.of(pid)
-    if family and (not use.devices or use.is_unclear):
-        below = _uses(usage, family).values()
-        sure = [theirs for theirs in below if theirs.devices and theirs.certain]
-        if sure or not use.devices:
-            use = Use(tuple(dict.fromkeys(d for theirs in sure or below for d in theirs.devices)))
-    if not use.devices:
+def _with_helpers(families: Families, pid: int, family: list[int]) -> dict[int, Use]:
+    """The GPUs that each process should be near. A helper has none, and goes with its elder."""
+    uses = {p: families.uses[families.worker_of(p)] for p in families.uses}
+    below = [use for p, use in uses.items() if p != pid and use.devices]
+    if below and (not uses[pid].devices or uses[pid].is_unclear):  # a launcher, or a server
+        gpus = tuple(dict.fromkeys(device for use in below for device in use.devices))
+        uses[pid] = Use(gpus, certain=not any(use.is_unclear for use in below))
+    if not uses[pid].devices:
         raise BindError(f"process {pid} has no GPU open; say where it should go with --near")
-    if use.is_unclear:
-        names = listing([device.name for device in use.devices])
+    if uses[pid].is_unclear and not family:
+        names = listing([device.name for device in uses[pid].devices])
         raise BindError(f"process {pid} has {names} open; say which it uses with --near")
-    return use
+    for child in family:  # Each comes after its elders.
+        if child not in uses or not uses[child].devices:
+            uses[child] = uses[next(families.elders(child), pid)]
+    return uses
+
+
+def _warn_of_unclear(pids: Sequence[int], notices: Notices) -> None:
+    if pids:
+        notices.add(
+            "gpu-unknown",
+            f"cannot tell which GPU is used by process(es) {listing(list(map(str, pids)), 4)}, "
+            "which stay where they are; give each worker to `topomap pin PID --near GPU`, or "
+            "start the job with `topomap run --follow`",
+        )
 
 
 def _cgroup_cpus(machine: Machine, pid: int) -> CpuSet:

@@ -86,7 +86,7 @@ def survey(
         }
     if tree:
         uses |= read((pid for pid in descendants(uses) if pid != os.getpid()), use_of)
-    families, quotas = Families(uses), dict[str | None, str | None]()
+    families, quotas = Families(uses, usage.has_more_open), dict[str | None, str | None]()
 
     def judge(pid: int) -> Process:
         worker = families.worker_of(pid)

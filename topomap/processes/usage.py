@@ -58,6 +58,13 @@ class Usage:
         possible = opened & self._by_environment(pid) or opened
         return self._use(possible)._replace(certain=len(possible) == 1)
 
+    def has_more_open(self, pid: int, elder: int) -> bool:
+        """Whether a process has opened GPUs for itself, beyond those that its elder has open."""
+        try:
+            return self._opened(elder) < self._opened(pid)
+        except OSError:  # One of them has ended.
+            return False
+
     def _opened(self, pid: int) -> set[PciAddress | None]:
         return {self._nodes.get(path) for path in open_files(pid)} & set(self._gpus)
 
