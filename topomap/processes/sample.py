@@ -12,12 +12,15 @@ from topomap.model.errors import listing
 from topomap.processes.survey import UNREADABLE, Process
 from topomap.sysfs.cgroup import read_throttling
 from topomap.sysfs.files import Files
-from topomap.sysfs.process import cgroups_of
+from topomap.sysfs.process import cgroups_of, parent_of
 from topomap.sysfs.tree import LiveRoot
 
 # Below these, other things matter more than placement does.
 _THROTTLED = 0.1  # of the quota's periods
 _WAITING = 0.2  # CPUs, and of the time that it ran
+
+_PAUSE = 0.05  # seconds between looks, at least
+_OWN_LOAD = 0.05  # CPUs, at most: the job's threads may have to wait while the counters are read
 
 
 class Load(NamedTuple):
@@ -35,29 +38,87 @@ class Cause(NamedTuple):
     fix: str
 
 
+_Periods = Mapping[str, tuple[int, int]]  # by cgroup: its quota's periods, and the throttled ones
+
+
+class _Account:
+    """What a process has done during the sample, together with its descendants that have none."""
+
+    def __init__(self) -> None:
+        self.used = 0.0  # seconds
+        self.waited: int | None = None  # nanoseconds
+        self.first: _Periods | None = None
+        self.last: _Periods = {}
+
+    def load(self, seconds: float) -> Load:
+        if self.first is None:  # It had ended before the sample began.
+            return Load()
+        shares = [
+            (throttled - old[1]) / (periods - old[0])
+            for folder, (periods, throttled) in self.last.items()
+            if (old := self.first.get(folder)) and periods > old[0]
+        ]
+        return Load(
+            round(self.used / seconds, 2),
+            None if self.waited is None else round(self.waited / 1e9 / seconds, 2),
+            round(min(max(shares, default=0.0), 1.0), 2),
+        )
+
+
 class _Counters(NamedTuple):
-    at: float
     used: float  # seconds
     waited: Mapping[str, int]  # nanoseconds, by thread
-    periods: Mapping[str, tuple[int, int]]
 
 
 def sample(pids: Sequence[int], seconds: float) -> dict[int, Load]:
-    before = _read(pids)
-    time.sleep(seconds)
-    after = _read(pids)
-    return {p: _load(before[p], after[p]) if p in before and p in after else Load() for p in pids}
+    """The kernel forgets a thread's waiting when it ends, so the counters are read many times."""
+    accounts = {pid: _Account() for pid in pids}
+    start, cpu = time.monotonic(), time.process_time()
+    owners = _owners({**accounts, os.getpid(): None})
+    before, now = _look(owners, accounts), start
+    while now < start + seconds:
+        pause = max(_PAUSE, (time.process_time() - cpu) / _OWN_LOAD)
+        time.sleep(max(min(pause, start + seconds - time.monotonic()), 0))
+        now, cpu = time.monotonic(), time.process_time()
+        owners = _owners(owners)
+        after = _look(owners, accounts)
+        for pid, counters in after.items():
+            if account := owners[pid]:
+                _add(account, before.get(pid, _Counters(0.0, {})), counters)
+        before = {pid: before[pid] for pid in before if pid in owners} | after
+    return {pid: account.load(now - start) for pid, account in accounts.items()}
 
 
-def _read(pids: Sequence[int]) -> dict[int, _Counters]:
-    counters, periods = {}, {}
-    for pid in pids:
+def _owners(known: Mapping[int, _Account | None]) -> dict[int, _Account | None]:
+    """Every running process, and the account that it counts towards. A new one has its parent's."""
+    running = psutil.pids()
+    owners = {pid: known[pid] for pid in running if pid in known}
+    parents = {pid: parent_of(pid) or 0 for pid in running if pid not in known}
+    for pid in parents:
+        elder = pid
+        for _ in range(256):
+            if (elder := parents[elder]) not in parents:
+                break
+        owners[pid] = known.get(elder)
+    return owners
+
+
+def _look(
+    owners: Mapping[int, _Account | None], accounts: Mapping[int, _Account]
+) -> dict[int, _Counters]:
+    """Reads the counters of the processes that count, and notes the quotas' in the accounts."""
+    counters, periods = {}, dict[str | None, _Periods]()
+    for pid, account in owners.items():
+        if not account:
+            continue
         with contextlib.suppress(*UNREADABLE):  # it has ended
-            if (groups := cgroups_of(pid)) not in periods:
-                periods[groups] = read_throttling(Files(LiveRoot()), str(pid))
             times, waited = psutil.Process(pid).cpu_times(), dict(_waits(pid))
-            used = times.user + times.system
-            counters[pid] = _Counters(time.monotonic(), used, waited, periods[groups])
+            counters[pid] = _Counters(times.user + times.system, waited)
+            if accounts.get(pid) is account:
+                if (groups := cgroups_of(pid)) not in periods:
+                    periods[groups] = read_throttling(Files(LiveRoot()), str(pid))
+                account.first = periods[groups] if account.first is None else account.first
+                account.last = periods[groups] or account.last
     return counters
 
 
@@ -70,19 +131,11 @@ def _waits(pid: int) -> Iterator[tuple[str, int]]:
                 yield thread, waited
 
 
-def _load(before: _Counters, after: _Counters) -> Load:
-    seconds = after.at - before.at
-    waited = sum(max(n - before.waited.get(thread, 0), 0) for thread, n in after.waited.items())
-    shares = [
-        (throttled - old[1]) / (periods - old[0])
-        for folder, (periods, throttled) in after.periods.items()
-        if (old := before.periods.get(folder)) and periods > old[0]
-    ]
-    return Load(
-        round((after.used - before.used) / seconds, 2),
-        round(waited / 1e9 / seconds, 2) if after.waited else None,
-        round(min(max(shares, default=0.0), 1.0), 2),
-    )
+def _add(account: _Account, before: _Counters, after: _Counters) -> None:
+    account.used += max(after.used - before.used, 0)
+    if after.waited:
+        news = (max(n - before.waited.get(thread, 0), 0) for thread, n in after.waited.items())
+        account.waited = (account.waited or 0) + sum(news)
 
 
 def explain(processes: Sequence[Process], loads: Mapping[int, Load]) -> list[Cause]:
@@ -125,7 +178,8 @@ def _nothing(processes: Sequence[Process], loads: Mapping[int, Load]) -> Cause:
     evidence = "Nothing that placement explains."
     if unknown := [p.pid for p in processes if p.verdict == "unknown" and p.devices]:
         evidence += f" But nearness to the GPU is not known for {_named(unknown)}."
-    if blind := [pid for pid, load in loads.items() if load.run_queue_wait is None]:
+    measured = {p.worker or p.pid for p in processes if loads[p.pid].run_queue_wait is not None}
+    if blind := [p.pid for p in processes if (p.worker or p.pid) not in measured]:
         evidence += f" But waiting could not be measured for {_named(blind)}."
     return Cause("none", (), evidence, "If the job is slow, look at its I/O, its code or its GPUs.")
 

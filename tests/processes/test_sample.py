@@ -1,0 +1,64 @@
+"""`ps --sample` counts the processes and threads that start or end while it watches."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+# Four loaders on one CPU, which start anew for each epoch.
+JOB = """
+import hashlib, multiprocessing, os, sys, threading, time
+kind, pause, epoch = sys.argv[1], float(sys.argv[2]), 0.4
+Loader = threading.Thread if kind == "thread" else multiprocessing.get_context("fork").Process
+def load(end, data=bytes(1 << 18)):
+    while time.monotonic() < end:
+        hashlib.sha256(data)  # It releases the GIL.
+        if pause:
+            time.sleep(pause)
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+while True:
+    loaders = [Loader(target=load, args=[time.monotonic() + epoch]) for _ in range(4)]
+    for each in loaders:
+        each.start()
+    print(flush=True)
+    for each in loaders:
+        each.join()
+    time.sleep(float(sys.argv[3]))
+"""
+
+
+@contextlib.contextmanager
+def job(kind, pause=0, rest=0):
+    words = sys.executable, "-c", JOB, kind, str(pause), str(rest)
+    with subprocess.Popen(words, stdout=-1, start_new_session=True) as process:
+        try:
+            process.stdout.readline()
+            yield process.pid
+        finally:
+            os.killpg(process.pid, 9)
+
+
+def sampled(cli, pid):
+    arguments = "ps", pid, "--device", "machine", "--sample", 1.5, "--check", "--no-opencl"
+    result = cli(*arguments, "--json", status=None)
+    (finding,) = result.json["findings"]
+    return result.status, finding
+
+
+@pytest.mark.parametrize(
+    ("kind", "rest"),
+    [("process", 0), ("process", 0.6), ("thread", 0.6)],
+    ids=["restarting at once", "processes with gaps", "threads with gaps"],
+)
+def test_starved_loaders_count_towards_their_worker(cli, kind, rest):
+    with job(kind, rest=rest) as pid:
+        status, finding = sampled(cli, pid)
+    assert (status, finding["code"], finding["pids"]) == (1, "too-few-cores", [pid])
+
+
+def test_a_healthy_job_may_restart_its_loaders(cli):
+    with job("process", pause=0.2) as pid:
+        status, finding = sampled(cli, pid)
+    assert (status, finding["evidence"]) == (0, "Nothing that placement explains.")
