@@ -35,7 +35,22 @@ def plain_environment():
     before = dict(os.environ)
     chosen = (*visibility_variables(), *rank_variables())
     for name in before:
-        if name.startswith(("TOPOMAP_", "OMP_", "NCCL_", "UCX_", "FI_")) or name in chosen:
+        if (
+            name.startswith(
+                (
+                    "TOPOMAP_",
+                    "OMP_",
+                    "MKL_",
+                    "OPENBLAS_",
+                    "POCL_MAX",
+                    "HSA_",
+                    "NCCL_",
+                    "UCX_",
+                    "FI_",
+                )
+            )
+            or name in chosen
+        ):
             del os.environ[name]
     os.environ["COLUMNS"] = "80"
     yield
@@ -79,6 +94,7 @@ def drivers(tmp_path_factory):
         ("cuda.c", "libcuda.so.1", library),
         ("no-mempolicy.c", "no-mempolicy", ()),
         ("openmp.c", "openmp", ("-fopenmp",)),
+        ("team.c", "libteam.so", (*library, "-fopenmp")),
     ):
         shell("cc", "-Wall", *flags, "-o", folder / target, ROOT / "tests" / "drivers" / source)
     return folder

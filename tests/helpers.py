@@ -13,6 +13,7 @@ import pytest
 import topomap
 from topomap.binding.observe import observe
 from topomap.decision.entry import decide_here
+from topomap.decision.following import Hook
 from topomap.decision.request import Request
 from topomap.exports import export
 from topomap.placement.options import OPTIONS, with_defaults
@@ -65,7 +66,7 @@ def decided(machine, observed=None, follow=False, **request):
     seen = observe(machine, before_start=request.pop("before_start", False))
     request = Request(options=with_defaults(given, ""), **{"stated": frozenset(given)} | request)
     return decide_here(
-        machine, seen._replace(**observed or {}), request, "hook" if follow else None
+        machine, seen._replace(**observed or {}), request, Hook("hook") if follow else None
     )
 
 

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     context = multiprocessing.get_context(sys.argv[1])
     results = context.SimpleQueue()
     if sys.argv[2:]:
-        torch.accelerator.set_device_index(0)
+        torch.accelerator.set_device_index(1)
     for gpu in (1, 0):
         (process := context.Process(target=worker, args=(gpu, results))).start()
         process.join()
@@ -36,10 +36,12 @@ if __name__ == "__main__":
 def run(tmp_path):
     prefix = on_built(two_gpus(), tmp_path)
 
-    def run(code, *arguments, python=(sys.executable,), follow=("--follow",), path=TORCH):
+    def run(code, *arguments, python=(sys.executable,), follow=("--follow",), path=TORCH, **env):
         (script := tmp_path / "script.py").write_text(START + code)
         command = (TOPOMAP, "run", *follow, "--") if follow else ()
-        result = shell(*prefix, *command, *python, script, *arguments, env={"PYTHONPATH": path})
+        result = shell(
+            *prefix, *command, *python, script, *arguments, env={"PYTHONPATH": path, **env}
+        )
         return json.loads(result.stdout), result.stderr
 
     return run
@@ -49,7 +51,7 @@ def run(tmp_path):
 def test_a_servers_workers_are_pinned_and_it_is_not(run, method):
     workers = [[1, [1], 1, None], [0, [0], 0, None]]
     assert run(SERVER, method) == ([*workers, [0, 1]], "")
-    assert run(SERVER, method, "having selected one itself") == ([*workers, [0]], "")
+    assert run(SERVER, method, "having selected one itself") == ([*workers, [1]], "")
 
 
 @pytest.mark.parametrize(
@@ -86,7 +88,7 @@ def test_follow_in_python(run):
     lazy = "class Lazy(type(os)): __getattribute__ = None\nsys.modules['lazy'] = Lazy('lazy')\n"
     assert run(f"{lazy}{first}del sys.modules['lazy']; print(cpus())", follow=()) == ([0, 1], "")
     workers = [[1, [1], 1, None], [0, [0], 0, None]]
-    assert run(first + SERVER, "spawn", "selected", follow=()) == ([*workers, [0]], "")
+    assert run(first + SERVER, "spawn", "selected", follow=()) == ([*workers, [1]], "")
 
 
 def test_another_environment_with_its_own_sitecustomize_and_topomap(run, tmp_path):
@@ -129,3 +131,97 @@ def test_older_pythons(run):
             "import torch; torch.cuda.set_device(1); print(cpus())", python=(python,)
         )
         assert cpus == [0, 1] and "needs Python 3.11" in warnings and warnings.count("\n") == 1
+
+
+def test_a_mask_that_something_else_made_is_respected(run):
+    code = "import torch; torch.cuda.set_device(1); a = cpus()\n"
+    code += "torch.cuda.set_device(0); print([a, cpus()])"
+    found, warnings = run(code, python=("taskset", "-c", "0", sys.executable))
+    assert found == [[0], [0]] and "far ones are used" in warnings
+
+
+def test_a_program_that_selects_only_device_0_keeps_the_jobs_cores(run):
+    code = "import torch; torch.cuda.set_device(0); print(cpus())"
+    assert run(code) == ([0, 1], "")
+    assert run(code, follow=("--follow", "--no-smt")) == run(code, LOCAL_RANK="0") == ([0], "")
+
+
+USE = "import torch, threading; use = torch.cuda._lazy_init\n"
+
+
+@pytest.mark.parametrize("code", ["use()", "(t := threading.Thread(target=use)).start(); t.join()"])
+def test_a_worker_that_sees_one_gpu_is_pinned_as_the_runtime_starts(run, code):
+    code = f"{USE}os.environ['HIP_VISIBLE_DEVICES'] = '1'; a = cpus(); {code}; print([a, cpus()])"
+    assert run(code) == ([[0, 1], [1]], "")
+
+
+@pytest.mark.parametrize(
+    ("code", "count"),
+    [
+        pytest.param("", 0, id="no GPU is used"),
+        pytest.param("use(); use()", 1, id="none is selected"),
+        pytest.param("use(); torch.cuda.set_device(1)", 0, id="one is selected later"),
+        pytest.param("use(); import topomap; topomap.pin('gpu:1')", 0, id="it pins itself"),
+        pytest.param(
+            "use(); os.fork() or sys.exit(); os.wait()", 1, id="a child does not repeat it"
+        ),
+        pytest.param(
+            "import multiprocessing as m; (p := m.get_context('fork').Process(target=use)).start()",
+            1,
+            id="in a forked worker",
+        ),
+    ],
+)
+def test_a_process_that_was_never_pinned_says_so_as_it_ends(run, code, count):
+    warnings = run(f"{USE}{code}\nprint(0)")[1]
+    assert warnings.count("never pinned") == warnings.count("torch.cuda.set_device") == count
+
+
+@pytest.mark.parametrize("error", ["TimeoutError", "ValueError"])
+def test_a_signal_handlers_exception_reaches_the_program(run, error):
+    code = f"""import signal, torch
+def handler(*_): raise {error}
+signal.signal(signal.SIGUSR1, handler)
+def send(event, _, sent=[]):  # while topomap reads the machine, where it expects such errors
+    if event == "open" and "local_cpu" in str(_[0]) and not sent:
+        sent.append(1); os.kill(os.getpid(), signal.SIGUSR1); sum(range(9999))
+sys.addaudithook(send)
+try: torch.cuda.set_device(1)
+except {error}: print(json.dumps([cpus(), signal.getsignal(signal.SIGUSR1) is handler]))"""
+    assert run(code) == ([[1], True], "")
+
+
+@pytest.mark.parametrize(("target", "within"), [("'gpu:0'", [0]), ("smt=False", [1])])
+def test_a_gpu_that_is_first_selected_within_a_block_is_followed(run, target, within):
+    code = f"import topomap, torch\nwith topomap.pinned({target}):\n"
+    code += "    torch.cuda.set_device(1); a = cpus()"
+    assert run(code + "\nprint([a, cpus()])") == ([within, [1]], "")
+
+
+@pytest.mark.parametrize(
+    ("context", "expected"),
+    [("[gpus[1]]", [1]), ("devices=gpus", [0, 1]), ("[gpus[0]]", [0, 1])],
+)
+def test_an_unedited_pyopencl_program(run, beside_pocl, context, expected):
+    code = f"""import pyopencl as cl
+gpus = [d for p in cl.get_platforms() for d in p.get_devices() if d.type & cl.device_type.GPU]
+try: cl.Context({context})
+except cl.Error: pass  # The test driver makes no contexts, so this shows that the pin came first.
+print(cpus())"""
+    answers = ";".join(f"amd={gpu.pci.bus}:0:0" for gpu in two_gpus().load().gpus)
+    assert run(code, **beside_pocl, TEST_ICD=answers) == (expected, "")
+
+
+@pytest.mark.parametrize("follow", [("--follow",), ()], ids=["run", "follow()"])
+def test_pyopencl_works_as_before(run, follow):
+    code = """import numpy, pyopencl as cl, pyopencl.array, pyopencl.tools, topomap
+topomap.follow()
+class Own(cl.Context): pass
+context = cl.create_some_context(False)
+made = [context, cl.Context(dev_type=cl.device_type.CPU), Own(context.devices)]
+made += [cl.CommandQueue(context).context, cl.Context.from_int_ptr(context.int_ptr)]
+assert all(isinstance(each, cl.Context | None) for each in made) and not isinstance(1, cl.Context)
+assert issubclass(Own, cl.Context) and type(made[2]) is Own and cl.Context._topomap_follows
+array = cl.array.to_device(cl.CommandQueue(context), numpy.ones(4, "f"))
+print([float((array * 2).get().sum()), cpus()])"""
+    assert run(code, follow=follow)[0] == [8, [0, 1]]

@@ -7,6 +7,7 @@ import pytest
 
 from tests.decision.test_nesting import Program, shell
 from tests.helpers import SERVER, assert_disjoint
+from topomap import CpuSet
 from topomap.decision.environment import Environment
 from topomap.decision.following import follower
 from topomap.placement.closest import dealt
@@ -18,10 +19,11 @@ class Followed(Program):
         super().__init__(parent.machine, parent.env)
         self.bind(observed, follow=True, before_start=True, **request)
 
-    def selects(self, *gpus, process=None):
-        process = process or self.child()
+    def selects(self, *gpus, process=None, **observed):
+        """By default, in a worker that multiprocessing started."""
+        process, observed = process or self.child(), {"by_multiprocessing": True} | observed
         request = follower(Environment(self.env).job, (f"gpu:{gpu}" for gpu in gpus))._asdict()
-        return process.bind(**request.pop("options"), **request)
+        return process.bind(observed, **request.pop("options"), **request)
 
 
 def test_the_job_keeps_its_cores_and_gets_no_thread_count():
@@ -123,3 +125,48 @@ def test_pin_names_follow_to_a_lightning_rank():
 )
 def test_what_is_asked_for_explicitly_ends_following(request_, follows):
     assert ("TOPOMAP_FOLLOW" in Followed(shell()).child().bind(**request_).env) == follows
+
+
+def narrowed(mask):
+    return {"mask": CpuSet(mask), "found": CpuSet(mask)}
+
+
+@pytest.mark.parametrize(
+    ("mask", "env", "expected", "shared"),
+    [
+        pytest.param("16-31", {}, "20-23", False, id="its share is within the mask"),
+        pytest.param("0-1,16-17,24-25", {}, "16-17,24-25", True, id="the part near its GPU"),
+        pytest.param("2-3", {}, "2-3", True, id="all of a far mask"),
+        pytest.param("0", {"OMP_PROC_BIND": "true"}, "20-23", False, id="OpenMP's first place"),
+        pytest.param("0-15", {"OMP_PLACES": "sockets"}, "20-23", False, id="a wide place"),
+        pytest.param("3", {"OMP_PLACES": "{3},{4}"}, "20-23", False, id="a listed place"),
+        pytest.param("17", {"OMP_PROC_BIND": "true"}, "17", True, id="no place of OpenMP's"),
+    ],
+)
+def test_a_follower_that_something_else_has_narrowed(mask, env, expected, shared):
+    job = Followed(shell())
+    worker = job.selects(5, process=job.child(**env), **narrowed(mask))
+    assert (worker.cpus, worker.placement.shared) == (expected, shared)
+
+
+def test_a_trainer_keeps_the_jobs_cores_until_it_selects_another_gpu():
+    alone = {"by_multiprocessing": False}
+    for job in (Followed(shell()), Followed(shell(TOPOMAP_OPTIONS="--cores-per-worker 4"))):
+        assert job.selects(0, **alone).cpus == "0-31"
+        assert job.selects(0, 4, **alone).cpus == "0-3,16-19"
+        assert job.selects(0).cpus == job.selects(0, process=job.rank(0, 8), **alone).cpus == "0-3"
+    assert Followed(shell(), memory="bind").selects(0, **alone).cpus == "0-3"
+    assert job.selects(4, process=job.child(CUDA_VISIBLE_DEVICES="4"), **alone).cpus == "16-19"
+
+
+@pytest.mark.parametrize(
+    ("options", "value"), [({}, None), ({"memory": "bind"}, "0"), ({"memory_nodes": "0"}, "0")]
+)
+def test_sglangs_binding_is_left_on_unless_it_would_undo_a_policy(options, value):
+    job = Followed(shell(), **options)
+    assert (
+        job.env.get("SGLANG_AUTO_NUMA_BIND")
+        == job.selects(1).env.get("SGLANG_AUTO_NUMA_BIND")
+        == value
+    )
+    assert len(list(Followed(shell(SGLANG_AUTO_NUMA_BIND="1"), **options).warnings)) == bool(value)

@@ -49,6 +49,8 @@ def test_a_rank_takes_its_share(share, variables):
         "OMP_NUM_THREADS": "4",
         "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0",
         "SGLANG_AUTO_NUMA_BIND": "0",
+        "HSA_OVERRIDE_CPU_AFFINITY_DEBUG": "0",
+        "POCL_MAX_PTHREAD_COUNT": "4",
     }
 
 

@@ -4,12 +4,15 @@ import pytest
 
 from tests.helpers import ROOT, decided
 from topomap.decision import layout
+from topomap.decision.state import Job
+from topomap.placement.options import DEFAULTS
 from topomap.testing import build
 
 SERVER = build(threads_per_core=1, gpus=8, opencl=False)  # four cores for each GPU
 RANK = {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}
 BOUND = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPU_BIND_LIST": "0x3,0xc"}
 TASK = {"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
+JOB = Job(SERVER.load().cpus, ("gpu:0", "gpu:7"), DEFAULTS, None, {}, (), None)
 
 # How a row starts; the variables and the request; and the first worker's CPUs, and whether it is
 # bound, shared, and given a thread count.
@@ -18,6 +21,11 @@ ROWS = {
     "topomap starts the workers": (RANK, {"role": "workers", "size": 2}, "0-7 bound threads"),
     "No launcher": ({"CUDA_VISIBLE_DEVICES": "6,7"}, {}, "16-31 bound"),
     "A Slurm step has one task": (TASK, {}, "0-31 bound"),
+    "A follower without a rank": (
+        {},
+        {"role": "follower", "near": "gpu:0", "job": JOB},
+        "0-31 bound",
+    ),
     "Each rank sees only": (RANK | {"CUDA_VISIBLE_DEVICES": "6"}, {}, "16-31 bound shared threads"),
     "The number of ranks is unknown": ({"LOCAL_RANK": "9"}, {}, "0-15 bound shared threads"),
     "The launcher bound this rank": (BOUND, {}, "2-3 bound threads"),

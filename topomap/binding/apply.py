@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import TYPE_CHECKING
 
 from topomap.binding import affinity, record
 from topomap.binding.memory import policy_restorer, set_memory_policy
@@ -12,6 +13,9 @@ from topomap.discovery.machine import Machine
 from topomap.discovery.source import current_cpus
 from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
+
+if TYPE_CHECKING:
+    from topomap.binding.pools import Pools
 
 
 class Applier:
@@ -47,6 +51,11 @@ class Applier:
         change_environment(changes)
         if PLACEMENT in changes:
             record.update()
+
+    def pools(self) -> "Pools | None":
+        from topomap.binding.pools import Pools  # `run` has none, since it becomes its command.
+
+        return Pools()
 
     def save_masks(self) -> Callable[[], None]:
         """A function that puts every thread's present mask back."""

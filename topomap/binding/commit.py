@@ -3,7 +3,8 @@
 import _thread
 import os
 import warnings
-from typing import Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
@@ -13,26 +14,35 @@ from topomap.decision import state
 from topomap.decision.request import Binding
 from topomap.model.errors import BindError, Notices, TopomapWarning
 
+if TYPE_CHECKING:
+    from topomap.binding.pools import Change
+
 # Masks and variables belong to the whole process, so one thread changes them at a time.
 lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lock._at_fork_reinit)
 _open: list["Commit"] = []  # oldest first
+_waiting: list[Callable[[], None]] = []
 
 
 class Commit:
     """Binds this process and exports its variables. Leaving the block undoes that, unless kept.
 
     `placement` is as the kernel has it, and `warnings` say what failed. With `strict`, a failure
-    is raised instead, and the process is as it was.
+    is raised instead, and the process is as it was. A process that is about to exec has no pools.
     """
 
     def __init__(
-        self, binding: Binding, strict: bool = False, applier: Applier | None = None
+        self,
+        binding: Binding,
+        strict: bool = False,
+        applier: Applier | None = None,
+        has_pools: bool = True,
     ) -> None:
         self._applier = applier = applier or applying.APPLIER
         self.placement, self.warnings = binding.placement, Notices()
         self._policy_set: str | None = None
+        self._resized: list[list[Change]] = []  # also those of older blocks that have ended
         with lock:
             names = (*binding.variables, *state.VARIABLES)
             self._env = {name: os.environ.get(name) for name in names}
@@ -40,7 +50,7 @@ class Commit:
             self._policy = applier.save_policy() if binding.memory else None
             _open.append(self)
             try:
-                self._apply(binding)
+                self._apply(binding, has_pools)
                 if strict:
                     raise_faults(self.warnings)
                 actual = binding.actual(self.placement)
@@ -49,10 +59,14 @@ class Commit:
                 self.__exit__()
                 raise
 
-    def _apply(self, binding: Binding) -> None:
+    def _apply(self, binding: Binding, has_pools: bool) -> None:
         applier, notices = self._applier, self.warnings
         if binding.binds:
+            pools = applier.pools() if has_pools else None
             self.placement = applier.bind(self.placement, notices)
+            if pools and self.placement.applied:
+                narrows = bool(binding.unbound and binding.unbound.cpus - self.placement.cpus)
+                self._resized = [pools.fit(self.placement, narrows, binding.counts, notices)]
         if binding.memory and applier.set_policy(binding.memory, self.placement, notices):
             self._policy_set = binding.memory
         places = binding.variables.get("OMP_PLACES")
@@ -85,10 +99,30 @@ class Commit:
             if later:  # Another thread's block is still open, and will put back what this found.
                 later[0]._env |= self._env
                 later[0]._masks = self._masks or later[0]._masks
+                later[0]._resized += (
+                    [c for c in each if not c.pool.per_thread] for each in self._resized
+                )
+                self._give_back([[c for c in each if c.pool.per_thread] for each in self._resized])
                 return
             if self._masks:
                 self._masks()
+            self._give_back(self._resized)
             self._applier.export(self._env)
+            while _waiting and not _open:
+                _waiting.pop()()
+
+    @staticmethod
+    def _give_back(resized: "list[list[Change]]") -> None:
+        for changes in filter(None, resized):
+            from topomap.binding.pools import give_back
+
+            give_back(changes)
+
+
+def after_blocks(action: Callable[[], None]) -> None:
+    """If a block is open, have this done once the last has ended and put back what it found."""
+    with lock:
+        _waiting[:] = [action] * bool(_open)
 
 
 def raise_faults(notices: Notices) -> None:

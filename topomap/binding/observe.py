@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import sys
 from collections.abc import Iterator
 
 from topomap.decision import state
@@ -33,7 +34,8 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
         mask = (
             holders[0].cpus if holders and holders[0].cpus <= machine.source.cgroup_cpus else found
         )
-        return Observation(machine.env, mask, found, os.getpid(), before_start)
+        seen = Observation(machine.env, mask, found, os.getpid(), before_start)
+        return seen._replace(by_multiprocessing=_by_multiprocessing())
     # The process may have been bound since the machine was loaded.
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
     env = {name: value for name, value in machine.env.items() if name not in ours}
@@ -42,7 +44,12 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
     seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))
-    return _with_launcher(seen, siblings)
+    return _with_launcher(seen._replace(by_multiprocessing=_by_multiprocessing()), siblings)
+
+
+def _by_multiprocessing() -> bool:
+    module = sys.modules.get("multiprocessing.process")
+    return bool(module and module.parent_process())
 
 
 def _with_launcher(seen: Observation, siblings: bool) -> Observation:
@@ -83,13 +90,17 @@ def _mask_of(pid: int) -> CpuSet | None:
         return None
 
 
-def openmp_libraries() -> set[str]:
-    """Those that this process has loaded."""
+def loaded_libraries() -> list[str]:
     try:
         with open("/proc/self/maps", errors="replace") as maps:
-            return set(re.findall(r"/.*/lib[gi]?omp5?[-.][^/\n]*$", maps.read(), re.MULTILINE))
+            return sorted(set(re.findall(r" (/.*\.so[^/\n]*)$", maps.read(), re.MULTILINE)))
     except OSError:
-        return set()
+        return []
+
+
+def openmp_libraries() -> list[str]:
+    """Those that this process has loaded."""
+    return [file for file in loaded_libraries() if re.search(r"/lib[gi]?omp5?[-.][^/]*$", file)]
 
 
 def _before_openmp(mask: CpuSet) -> CpuSet | None:

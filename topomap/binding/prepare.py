@@ -9,12 +9,11 @@ from topomap.binding.log import append
 from topomap.binding.observe import observe
 from topomap.decision.entry import decide_here
 from topomap.decision.environment import is_disabled
+from topomap.decision.following import Hook
 from topomap.decision.request import Decision, Request
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.model.errors import BindError, FormatError, Notice, Notices, ParseError
-
-_HOOK = os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook")
 
 
 def load_for_binding(**options: Any) -> tuple[Machine, Notices]:
@@ -51,7 +50,7 @@ def prepare(
             raise
         obstacle = Notice("bind-failed", str(error))  # A program that is running goes on.
     seen = observe(machine, before_start=before_start, siblings=request.options["map"] == "closest")
-    decision = decide_here(machine, seen, request, _HOOK if follow else None)
+    decision = decide_here(machine, seen, request, _hook() if follow else None)
     warnings = Notices(notices, decision.warnings)
     if obstacle:
         decision, warnings = decision.only_variables(), Notices([obstacle])
@@ -73,3 +72,11 @@ def _policy_works(decision: Decision, warnings: Notices) -> bool:
     accepted = applier.set_policy(first.memory, first.placement, warnings)
     restore()
     return accepted
+
+
+def _hook() -> Hook:
+    from topomap.binding.pools import find_threadpoolctl
+
+    return Hook(
+        os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook"), find_threadpoolctl()
+    )

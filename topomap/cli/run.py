@@ -37,10 +37,11 @@ from topomap.cli.common import (
     word,
 )
 from topomap.decision.request import POLICIES, Binding, Decision, Request
-from topomap.decision.state import FOLLOW
+from topomap.decision.state import FOLLOW, THREADPOOLCTL
 from topomap.discovery.machine import Machine
 from topomap.model.errors import BindError, Notice, Notices
 
+_OWN = (FOLLOW, THREADPOOLCTL)  # variables that would tell a user nothing
 _ISOLATED = (
     "with --isolate each worker's GPU is device 0: choose it by TOPOMAP_DEVICE_INDEX, "
     "not by LOCAL_RANK, which still counts the ranks"
@@ -54,7 +55,9 @@ def add_arguments(parser: Parser) -> None:
         "--near", metavar="SELECTOR,...", action="append", help="default: this rank's GPU"
     )
     parser.flag("--per-gpu", "start one worker for each visible GPU")
-    parser.flag("--follow", "pin each Python process below as it selects a GPU through PyTorch")
+    parser.flag(
+        "--follow", "pin each Python process below as it selects a GPU in PyTorch or pyopencl"
+    )
     parser.flag("--dry-run", "show what would be done, and run nothing")
     parser.flag("--verbose", "show what is done, here and in the processes below")
     parser.flag("--strict", "fail on anything that would be a warning")
@@ -156,7 +159,7 @@ def _set_environment(args: argparse.Namespace) -> None:
 def _start(path: str, args: argparse.Namespace, given: Notices, binding: Binding) -> int:
     """Returns only if the command could not be started. `given` are the warnings so far."""
     try:
-        commit = Commit(binding, args.strict).keep()
+        commit = Commit(binding, args.strict, has_pools=False).keep()
         _warn(notice for notice in commit.warnings if notice not in given)
         if args.verbose and os.environ[LOG].strip() != STDERR:  # That log has the same line.
             complain(account(commit.placement, binding.memory, binding.binds))
@@ -181,5 +184,5 @@ def _settings(binding: Binding) -> list[str]:
     import shlex
 
     variables = binding.variables.items()
-    settings = [f"{k}={shlex.quote(v)}" for k, v in variables if v is not None and k != FOLLOW]
+    settings = [f"{k}={shlex.quote(v)}" for k, v in variables if v is not None and k not in _OWN]
     return [f"rank {binding.placement.rank}: {' '.join(settings)}"] if settings else []

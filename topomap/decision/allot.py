@@ -11,6 +11,18 @@ from topomap.placement.values import Placement
 
 def allot(case: Situation, layout: Layout) -> list[Placement]:
     """This process's placement, or those of the workers that it starts."""
+    placements, mask = _planned(case, layout), case.scope.narrowed
+    if not mask or placements[0].cpus <= mask:
+        return placements
+    # Whatever narrowed the follower may know better, as vLLM does of a Xeon's fastest cores.
+    cpus = mask & CpuSet().union(*(gpu.cpus for gpu in layout.gpus)) or mask
+    kept = _described(case, layout.gpus, cpus)
+    threads = threads_within_quota(case.machine, kept.threads, len(layout.workers) or 1)
+    reason = f"{kept.reason}, within the mask that it was given"
+    return [kept._replace(rank=placements[0].rank, threads=threads, shared=True, reason=reason)]
+
+
+def _planned(case: Situation, layout: Layout) -> list[Placement]:
     options, scope = case.options, case.scope
     if case.named.lost:
         unplanned = describe(case.machine, [()], [case.seen.mask])[0]
@@ -25,7 +37,7 @@ def allot(case: Situation, layout: Layout) -> list[Placement]:
     except PlanError:
         if not layout.fallback:
             raise
-        return allot(case, layout.fallback)
+        return _planned(case, layout.fallback)
     if not layout.seats:
         return [_within_quota(case, placement, len(plan)) for placement in plan]
     own, size = [plan[seat] for seat in layout.seats], case.rank and case.rank.size

@@ -26,7 +26,7 @@ def check(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]
 
 def _machine(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
     # With a memory policy, a node is named for its memory, whether or not it has CPUs.
-    moot = ["node-without-cpus"] if case.request.memory else []
+    moot = ["node-without-cpus"] if case.policy else []
     if case.request.picked:  # A pick replaces the variables that these warnings are about.
         moot += ["numbering-uncertain", "visibility", "entry-skipped"]
     found = plan_warnings(case.machine, case.named.devices or None)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
@@ -12,17 +12,39 @@ from topomap.placement.values import Placement
 
 OPENMP_PLACES = ("OMP_PLACES", "OMP_PROC_BIND")
 _OPENMP_BINDING = (*OPENMP_PLACES, "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+SGLANG_NUMA = "SGLANG_AUTO_NUMA_BIND"  # It keeps within the mask, but sets a memory policy.
 # The switch of each framework that binds its own workers, and whether it acts when unset.
 FRAMEWORKS = {
     "TLLM_NUMA_AWARE_WORKER_AFFINITY": True,  # TensorRT-LLM then clears the mask that it finds
-    "SGLANG_AUTO_NUMA_BIND": True,
+    SGLANG_NUMA: True,
     "SGLANG_SET_CPU_AFFINITY": False,
     "ACCELERATE_CPU_AFFINITY": False,
 }
+# The variables that size a library's thread pool. Those of PoCL are in the order that it reads.
+POCL_COUNTS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "POCL_MAX_COMPUTE_UNITS")
+THREAD_COUNTS = (
+    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS",
+    "BLIS_NUM_THREADS", *POCL_COUNTS,
+)  # fmt: skip
+
+
+def thread_counts(env: Mapping[str, str]) -> dict[str, int]:
+    """Those that are set. Of a list such as "4,2", the first is the pool's."""
+    found = {name: re.match(r"\s*\+?([0-9]{1,9})", env.get(name, "")) for name in THREAD_COUNTS}
+    return {name: int(match[1]) for name, match in found.items() if match and int(match[1])}
 
 
 def openmp_binds(env: Mapping[str, str]) -> bool:
     return any(env.get(name, "").strip().lower() not in ("", "false") for name in _OPENMP_BINDING)
+
+
+def listed_cpus(env: Mapping[str, str]) -> CpuSet:
+    """The CPUs that OpenMP's variables name by number."""
+    cpus = CpuSet()
+    for name, read in _CPU_LISTS.items():
+        with contextlib.suppress(ParseError):
+            cpus |= read(env.get(name, ""))
+    return cpus
 
 
 def openmp_variables(machine: Machine, placement: Placement) -> dict[str, str]:
@@ -34,9 +56,12 @@ def openmp_variables(machine: Machine, placement: Placement) -> dict[str, str]:
 
 
 def conflicts(
-    env: Mapping[str, str], workers: Sequence[CpuSet], whole_job: bool, sets_places: bool
+    env: Mapping[str, str], workers: Sequence[CpuSet], left_on: Collection[str], sets_places: bool
 ) -> Iterator[Notice]:
-    """One warning for each of the user's variables that works against any worker's CPUs."""
+    """One warning for each of the user's variables that works against any worker's CPUs.
+
+    `left_on` are the switches of frameworks whose own binding does no harm here.
+    """
 
     def warning(name: str, effect: str, advice: str = "unset it") -> Notice:
         return Notice("variable-conflict", f"{name}={quoted(env[name])} {effect}; {advice}")
@@ -54,16 +79,16 @@ def conflicts(
             listed = _CPU_LISTS[name](env.get(name, ""))
             if own := next((cpus for cpus in workers if not listed <= cpus), None):
                 yield warning(name, f"lists CPUs {listed - own}, outside the worker's ({own})")
-    threads, fewest = (
-        re.match(r"\s*\+?([0-9]{1,9})", env.get("OMP_NUM_THREADS", "")),
-        min(map(len, workers)),
-    )
-    if threads and int(threads[1]) > fewest:
-        effect = f"is more threads than the worker has CPUs ({fewest})"
-        yield warning("OMP_NUM_THREADS", effect, "lower or unset it")
-    for name, by_default in FRAMEWORKS.items():
+    fewest = min(map(len, workers))
+    for name, count in thread_counts(env).items():
+        if count > fewest:
+            effect = f"is more threads than the worker has CPUs ({fewest})"
+            yield warning(name, effect, "lower or unset it")
+    if env.get("POCL_AFFINITY", "").startswith("1"):
+        yield warning("POCL_AFFINITY", "has PoCL bind its threads from CPU 0 up, whatever the mask")
+    for name in FRAMEWORKS:
         is_on = env.get(name, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
-        if is_on and not (by_default and whole_job):
+        if is_on and name not in left_on:
             yield warning(name, "has a framework bind its workers anew", "set it to 0")
 
 

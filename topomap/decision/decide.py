@@ -3,12 +3,12 @@
 `run`, `pin()`, followers, claims, the pool and `--dry-run` all come through `decide`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from topomap.decision import variables
 from topomap.decision.allot import allot, left_alone, not_pinned
 from topomap.decision.checks import check
-from topomap.decision.conflicts import OPENMP_PLACES, conflicts
+from topomap.decision.conflicts import OPENMP_PLACES, conflicts, thread_counts
 from topomap.decision.defaults import VARIABLE
 from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
@@ -30,26 +30,25 @@ def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
     given, env, warnings = request, Environment(seen.env), Notices()
     request = _checked(given)
     if kept := _kept(machine, env.state, seen, _checked(given.without_defaults())):
-        bindings, places_workers = [kept], True
+        bindings, left_on = [kept], list[str]()
     else:
         case = find_situation(machine, seen, request, env)
         layout = lay_out(case)
         for_launcher = given.without_defaults((*PER_WORKER, "memory"))
-        if layout.is_launcher and request.role == "process" and for_launcher != given:
+        if layout.is_launcher and request.role != "job" and for_launcher != given:
             return decide(machine, seen, for_launcher)  # Its workers apply the rest themselves.
         placements = allot(case, layout)
         warnings.extend(check(case, layout, placements))
         bindings = _bindings(case, layout, placements, warnings)
-        places_workers = variables.places_workers(case, layout, placements[0])
-    first_found, defaults = env.first_found(seen.found), tuple(request.defaults.values())
-    bindings = [each._replace(first_found=first_found) for each in bindings]
+        left_on = variables.switches_left_on(case, layout, placements[0])
+    bindings = _with_history(bindings, seen, request, env)
     if is_disabled(seen.env):
         return Decision(bindings, Notices())
     if seen.before_start or not kept:  # A data loader need not repeat its rank's warnings.
-        warnings.extend(_conflicts(env, bindings, places_workers))
+        warnings.extend(_conflicts(env, bindings, left_on))
     warnings.extend(_shortfalls(seen, bindings))
     bindings = [b if b.placement.memory_nodes else b._replace(memory=None) for b in bindings]
-    return Decision(bindings, warnings, defaults=defaults)
+    return Decision(bindings, warnings, defaults=tuple(request.defaults.values()))
 
 
 def check_pick(machine: Machine, request: Request) -> None:
@@ -100,7 +99,7 @@ def _bindings(
     machine, request = case.machine, case.request
     if layout.cause:
         placements = [left_alone(case, layout, each) for each in placements]
-    if request.memory:
+    if case.policy:
         placements = with_memory_nodes(machine, placements, case.options["memory_nodes"], warnings)
     bindings = [_binding(case, layout, placement, warnings) for placement in placements]
     unbound, is_job = not_pinned(machine, case.seen.mask, ""), request.role == "job"
@@ -116,7 +115,7 @@ def _bindings(
 
 
 def _binding(case: Situation, layout: Layout, placement: Placement, warnings: Notices) -> Binding:
-    env, found, memory = case.env, case.scope.found, case.request.memory
+    env, found, memory = case.env, case.scope.found, case.policy
     placement, hiding = isolated(case, placement, warnings)
     announced = () if layout.cause else layout.announced
     changes = hiding | variables.device_variables(case, placement, announced)
@@ -126,7 +125,7 @@ def _binding(case: Situation, layout: Layout, placement: Placement, warnings: No
         return Binding(placement, found, changes, False, memory, None, env.state.holders, env.ours)
     new = variables.library_variables(case, layout, placement, warnings)
     settings, ours = variables.replaced(env.ours, variables.stale_names(case, placement), new)
-    changes |= variables.end_following(case) | settings
+    changes |= variables.end_following(case) | settings | variables.lowered_counts(case, placement)
     holder = _holder(case, layout, placement)
     return Binding(placement, found, changes, True, memory, holder, case.scope.enclosing, ours)
 
@@ -160,13 +159,26 @@ def _with_nics(case: Situation, bindings: list[Binding], warnings: Notices) -> l
     return result
 
 
+def _with_history(
+    bindings: list[Binding], seen: Observation, request: Request, env: Environment
+) -> list[Binding]:
+    """With what was so before topomap came, which the process's pools and descendants go by."""
+    counts, first_found = thread_counts(env.users), env.first_found(seen.found)
+    starts_job = request.role == "job" or (request.role == "workers" and request.job)
+    job_counts = counts if starts_job else env.state.job_counts
+    return [
+        each._replace(counts=counts, job_counts=job_counts, first_found=first_found)
+        for each in bindings
+    ]
+
+
 def _conflicts(
-    env: Environment, bindings: Sequence[Binding], places_workers: bool
+    env: Environment, bindings: Sequence[Binding], left_on: Collection[str]
 ) -> Iterator[Notice]:
     sets_places = "OMP_PLACES" in bindings[0].exported
     users = {k: v for k, v in env.users.items() if not (sets_places and k in OPENMP_PLACES)}
     placed = [each.placement.cpus for each in bindings if each.binds]
-    return conflicts(users, placed, not places_workers, sets_places)
+    return conflicts(users, placed, left_on, sets_places)
 
 
 def _shortfalls(seen: Observation, bindings: Sequence[Binding]) -> Iterator[Notice]:

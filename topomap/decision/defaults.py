@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from topomap.decision.request import POLICIES, Request
+from topomap.decision.request import PER_WORKER, POLICIES, Request
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, ParseError, PlanError, SelectorError, quoted
@@ -129,8 +129,9 @@ def _unsaid(request: Request, site: Mapping[str, Default]) -> tuple[Request, dic
     """The request as its caller made it, and the defaults that the caller has not overridden."""
     values: dict[str, Any] = {**request.options, "memory": request.memory, "rebind": request.rebind}
     if request.role == "follower":  # The job's options have the defaults in them already.
-        own = {k: d for k, d in site.items() if k == "cores_per_worker" and values[k] == d.value}
-        return request.with_values(dict.fromkeys(own)), own
+        shaping = (*PER_WORKER, "memory")
+        own = {k: d for k, d in site.items() if k in shaping and values[k] == d.value}
+        return request.with_values({name: _TAKEN[name].default for name in own}), own
     said = {name for name, option in _TAKEN.items() if values[name] != option.default}
     said |= request.stated
     said |= {_RIVALS[name] for name in said if name in _RIVALS}

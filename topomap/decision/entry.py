@@ -3,16 +3,16 @@
 from topomap.decision.decide import decide
 from topomap.decision.defaults import with_site_defaults
 from topomap.decision.environment import Environment, is_disabled
-from topomap.decision.following import decide_job
+from topomap.decision.following import Hook, decide_job
 from topomap.decision.request import Decision, Observation, Request
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices
 
 
 def decide_here(
-    machine: Machine, seen: Observation, request: Request, hook: str | None = None
+    machine: Machine, seen: Observation, request: Request, hook: Hook | None = None
 ) -> Decision:
-    """With `hook`, the folder of `--follow`'s hook, it is for a job that is to be followed."""
+    """With `hook`, it is for a job that is to be followed."""
 
     def attempt(filled: Request) -> Decision:
         return decide_job(machine, seen, filled, hook) if hook else decide(machine, seen, filled)

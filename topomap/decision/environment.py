@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from topomap.decision.conflicts import thread_counts
 from topomap.decision.state import read_job, read_state
 from topomap.model.cpuset import CpuSet
 
@@ -16,6 +17,14 @@ class Environment:
         exported = self.state.exported.items()
         self.ours = {name: value for name, value in exported if variables.get(name) == value}
         self.users = {name: value for name, value in variables.items() if name not in self.ours}
+        # Frameworks export thread counts for their workers. So in a followed job, only a count
+        # that was there when the job started is the user's.
+        self.frameworks: dict[str, int] = {}
+        if self.job and (at_start := self.state.job_counts) is not None:
+            counts = thread_counts(self.users).items()
+            self.frameworks = {name: count for name, count in counts if at_start.get(name) != count}
+        for name in self.frameworks:
+            del self.users[name]
 
     def first_found(self, found: CpuSet) -> CpuSet:
         """The mask that topomap first found, given the one that this process would plan from."""
@@ -23,8 +32,8 @@ class Environment:
         return earlier if earlier and found <= earlier else found
 
     def may_set(self, name: str) -> bool:
-        """Whether the user has left a variable to topomap. An empty one counts as unset."""
-        return not self.users.get(name)
+        """Whether others have left a variable to topomap. An empty one counts as unset."""
+        return name in self.ours or not self.variables.get(name)
 
 
 def is_disabled(env: Mapping[str, str]) -> bool:

@@ -1,7 +1,7 @@
 """`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from topomap.decision.allot import allot
 from topomap.decision.decide import decide
@@ -11,7 +11,7 @@ from topomap.decision.launchers import launcher_variables
 from topomap.decision.layout import lay_out
 from topomap.decision.request import PER_WORKER, Decision, Observation, Request
 from topomap.decision.situation import find_situation
-from topomap.decision.state import FOLLOW, Job
+from topomap.decision.state import FOLLOW, THREADPOOLCTL, Job
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import with_defaults
@@ -20,30 +20,41 @@ from topomap.placement.values import Placement
 _FOR_BOTH = ("widen", "nic", "nics")  # The other options apply only to the job.
 
 
-def decide_job(machine: Machine, seen: Observation, request: Request, hook: str) -> Decision:
-    """As `decide`, with the variables that bring in the hook, which is in the folder `hook`."""
+class Hook(NamedTuple):
+    """Where the files are that a follower loads, whatever environment it runs in."""
+
+    folder: str
+    threadpoolctl: str | None = None
+
+
+def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook) -> Decision:
+    """As `decide`, with the variables that bring in the hook."""
     if request.options["omp"]:
-        raise PlanError("--follow sets no OpenMP variables, so it cannot take --omp")
+        raise PlanError("--follow pins a worker after OpenMP has loaded, so it cannot take --omp")
     given: dict[str, Any] = dict(request.options)
     own = with_defaults({k: v for k, v in given.items() if k not in PER_WORKER}, "follow")
-    whole = Request("job", request.near, own, rebind=request.rebind, isolate=request.isolate)
+    memory = request.memory or ("preferred" if given["memory_nodes"] is not None else None)
+    whole = Request("job", request.near, own, None, None, memory, request.rebind, request.isolate)
     decision = decide(
         machine, seen, whole._replace(picked=request.picked, defaults=request.defaults)
     )
     job = _job(machine, seen, request, decision)
     # A wrong request must fail now, and not in every worker.
+    as_worker = seen._replace(by_multiprocessing=True, found=seen.found | job.cpus)
     trial = follower(job, job.gpus[:1])
-    decide(machine, seen, trial if job.gpus else trial._replace(role="process", job=None))
+    decide(machine, as_worker, trial if job.gpus else trial._replace(role="process", job=None))
     if request.role == "workers":
         decision = decide(machine, seen, request._replace(job=job))
     if not is_disabled(seen.env):
         paths = seen.env.get("PYTHONPATH", "")
-        paths = paths if paths.split(":")[0] == hook else ":".join(filter(None, (hook, paths)))
+        if paths.split(":")[0] != hook.folder:
+            paths = ":".join(filter(None, (hook.folder, paths)))
+        library = {THREADPOOLCTL: hook.threadpoolctl} if hook.threadpoolctl else {}
         for binding in decision.bindings:
-            binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths})
+            binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths, **library})
     return decision._replace(
         defaults=tuple(request.defaults.values()),
-        shares=lambda: [_share(machine, seen, request, job, g) for g in job.gpus],
+        shares=lambda: [_share(machine, as_worker, request, job, g) for g in job.gpus],
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Final
 
 from topomap.decision.launchers import Rank
+from topomap.decision.request import PER_WORKER
 from topomap.decision.seats import among_chosen, among_hidden
 from topomap.decision.situation import Layout, Situation
 from topomap.model.errors import PlanError
@@ -67,6 +68,19 @@ def _only_task(case: Situation) -> Layout | None:
     if not case.request.isolate and len(case.devices) > len(own.gpus):
         own = _whole_job(case)._replace(announced=own.gpus)
     return own._replace(is_launcher=True)
+
+
+def _first_of_several(case: Situation) -> Layout | None:
+    """A program that is not distributed selects device 0, and may then drive every GPU."""
+    request = case.request.without_defaults()
+    if request.role != "follower" or _rank(case).launcher or case.seen.by_multiprocessing:
+        return None
+    visible = case.machine.catalog.visible
+    gpus = tuple(gpu for gpu in visible if gpu in case.devices)
+    asked = {name for name, value in request.options.items() if value != DEFAULTS.get(name)}
+    if len(gpus) < 2 or case.near != visible[:1] or request.memory or asked & {*PER_WORKER}:
+        return None
+    return Layout(gpus, [(case.machine.device("machine"),)], [0], is_launcher=True)
 
 
 def _shown_own_gpus(case: Situation) -> Layout | None:
@@ -141,6 +155,7 @@ RULES: list[Rule] = [
     _new_workers,
     _no_launcher,
     _only_task,
+    _first_of_several,
     _shown_own_gpus,
     _size_unknown,
     _bound,

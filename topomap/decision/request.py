@@ -34,6 +34,7 @@ class Observation(NamedTuple):
     before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False
+    by_multiprocessing: bool = False  # that module started it
     # The process that started this rank, where that can be seen.
     launcher_mask: CpuSet | None = None
     launcher_env: Mapping[str, str] | None = None
@@ -84,6 +85,8 @@ class Binding(NamedTuple):
     enclosing: tuple[Holder, ...] = ()
     exported: Mapping[str, str] = {}
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
+    counts: Mapping[str, int] = {}  # the thread counts that the user set, by variable
+    job_counts: Mapping[str, int] | None = None  # the same, as the followed job began
     is_job: bool = False  # it is a followed job as a whole
     unbound: Placement | None = None  # the process's present mask, described
 
@@ -102,7 +105,9 @@ class Binding(NamedTuple):
             holders = (self.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
         state = State(placement, launcher | visibility(env), pid, holders, self.exported)
         state = state._replace(
-            first_found=self.first_found, defaults=env.get("TOPOMAP_OPTIONS", "")
+            first_found=self.first_found,
+            job_counts=self.job_counts,
+            defaults=env.get("TOPOMAP_OPTIONS", ""),
         )
         return state_variables(state, self.found)
 

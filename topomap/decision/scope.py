@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from topomap.decision.conflicts import listed_cpus, openmp_binds
 from topomap.decision.environment import Environment
 from topomap.decision.launchers import Rank, read_rank
 from topomap.decision.request import Observation, Request
@@ -23,6 +24,7 @@ class Scope(NamedTuple):
     sliced: bool = False  # each GPU keeps to its slice
     has_isolated: bool = False  # any isolated CPUs among its own were asked for
     threads: int | None = None  # its part of a CPU quota
+    narrowed: CpuSet | None = None  # a mask within it that something else gave a follower
     share: Holder | None = None  # the share that it is
     enclosing: tuple[Holder, ...] = ()  # the placements that descendants may fall back on
 
@@ -49,13 +51,32 @@ def find_scope(
 
 def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Holder]) -> Scope:
     """A follower divides its job's cores, even if its parent has taken a share of them."""
+    cpus = job.cpus & machine.source.cgroup_cpus or seen.found
+    # `found` looks past the masks that topomap made, and that OpenMP made in this process.
+    is_narrowed = not cpus <= seen.found | seen.mask and not _is_place(machine, seen, cpus, holders)
     return Scope(
-        job.cpus & machine.source.cgroup_cpus or seen.found,
+        cpus,
         seen.found,
+        narrowed=(seen.found & cpus or seen.found) if is_narrowed else None,
         listed=tuple(map(machine.device, job.gpus)),
         has_isolated=True,
         enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
     )
+
+
+def _is_place(machine: Machine, seen: Observation, cpus: CpuSet, holders: Sequence[Holder]) -> bool:
+    """Whether the mask looks inherited from a parent that OpenMP had bound to its first place."""
+    if not openmp_binds(seen.env):
+        return False
+    places = seen.env.get("OMP_PLACES", "").strip().lower()
+    if listed := listed_cpus(seen.env):
+        return seen.found <= listed
+    is_wide = places and not places.startswith(("threads", "cores"))
+    is_first = seen.found.first in (
+        cpus.first,
+        *(holder.cpus.first for holder in holders if holder.cpus),
+    )
+    return is_first and bool(is_wide or any(seen.found <= core for core in machine.cores))
 
 
 def _in_share(machine: Machine, scope: Scope, share: Holder, request: Request) -> Scope:

@@ -66,6 +66,11 @@ class Situation(NamedTuple):
         return "auto" if takes_all else self.options["gpus_per_worker"]
 
     @property
+    def policy(self) -> str | None:
+        """The memory policy to set. A followed job's is only for its workers."""
+        return None if self.request.role == "job" else self.request.memory
+
+    @property
     def is_followed(self) -> bool:
         """Whether what is decided here is, or is part of, a followed job."""
         return self.request.role == "job" or self.request.job is not None

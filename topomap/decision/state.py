@@ -15,7 +15,16 @@ from topomap.vendors import visibility
 
 T = TypeVar("T")
 PLACEMENT, FOLLOW = "TOPOMAP_PLACEMENT", "TOPOMAP_FOLLOW"
-VARIABLES = (PLACEMENT, FOLLOW, FOUND_CPUS, APPLIED_CPUS, "TOPOMAP_DEVICE", "TOPOMAP_DEVICE_INDEX")
+THREADPOOLCTL = "TOPOMAP_THREADPOOLCTL"  # its file, for followers in another environment
+VARIABLES = (
+    PLACEMENT,
+    FOLLOW,
+    THREADPOOLCTL,
+    FOUND_CPUS,
+    APPLIED_CPUS,
+    "TOPOMAP_DEVICE",
+    "TOPOMAP_DEVICE_INDEX",
+)
 _DEEPEST = 16  # the holders that are kept, so that the variable stays small
 
 
@@ -55,6 +64,7 @@ class State(NamedTuple):
     exported: Mapping[str, str] = {}  # other programs' variables that topomap set
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     defaults: str = ""  # TOPOMAP_OPTIONS
+    job_counts: Mapping[str, int] | None = None  # the user's thread counts as a followed job began
 
     def same_rank(self, env: Mapping[str, str]) -> bool:
         return launcher_variables(self.worker) == launcher_variables(env)

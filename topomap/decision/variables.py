@@ -2,7 +2,13 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.conflicts import FRAMEWORKS, OPENMP_PLACES, openmp_variables
+from topomap.decision.conflicts import (
+    FRAMEWORKS,
+    OPENMP_PLACES,
+    POCL_COUNTS,
+    SGLANG_NUMA,
+    openmp_variables,
+)
 from topomap.decision.layout import has_peers, is_share
 from topomap.decision.request import Request
 from topomap.decision.situation import Layout, Situation
@@ -16,8 +22,10 @@ from topomap.placement.values import Placement
 Changes = dict[str, str | None]  # None unsets a variable
 
 NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
+# Unless this is 0, the helper threads of AMD's runtime take every CPU, whatever the mask.
+_ROCR_THREADS = "HSA_OVERRIDE_CPU_AFFINITY_DEBUG"
 # What topomap exported for an earlier placement goes, unless it is set again.
-_PER_PLACEMENT = ("OMP_NUM_THREADS", *OPENMP_PLACES, *FRAMEWORKS)
+_PER_PLACEMENT = ("OMP_NUM_THREADS", POCL_COUNTS[0], _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
 _PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
 
 
@@ -40,25 +48,40 @@ def end_following(case: Situation) -> Changes:
     return {FOLLOW: None} if case.env.job and is_explicit and not case.is_followed else {}
 
 
-def places_workers(case: Situation, layout: Layout, placement: Placement) -> bool:
-    """False around a whole job with several GPUs, where the framework places the workers."""
+def switches_left_on(case: Situation, layout: Layout, placement: Placement) -> list[str]:
+    """Of the frameworks that bind their workers unless told not to, those that may go on."""
+    if case.is_followed:  # If the hook cannot load, SGLang's own binding is better than none.
+        return [] if case.request.memory else [SGLANG_NUMA]
+    # Around a whole job with several GPUs, it is the framework that places the workers.
     is_one = is_share(case, layout) or not layout.is_launcher or len(placement.devices) == 1
-    return is_one or bool(case.scope.share) or case.is_followed
+    return [] if is_one or case.scope.share else [name for name in FRAMEWORKS if FRAMEWORKS[name]]
 
 
 def library_variables(
     case: Situation, layout: Layout, placement: Placement, notices: Notices
 ) -> dict[str, str]:
     """Thread counts, OpenMP's places, and the switches of frameworks that would bind anew."""
-    env, wanted = case.env, {}
+    env, threads, left_on = (
+        case.env,
+        str(placement.threads),
+        switches_left_on(case, layout, placement),
+    )
+    wanted = {name: "0" for name in FRAMEWORKS if FRAMEWORKS[name] and name not in left_on}
+    # A followed job gets no count, since any that vLLM finds stops it from choosing its own.
     if not layout.is_launcher and not case.is_followed:
-        wanted["OMP_NUM_THREADS"] = str(placement.threads)
-    if places_workers(case, layout, placement):
-        wanted |= {name: "0" for name, acts_when_unset in FRAMEWORKS.items() if acts_when_unset}
+        wanted = {"OMP_NUM_THREADS": threads, **wanted, _ROCR_THREADS: "0"}
+        # Every release of PoCL reads the first name, which would override the user's others.
+        wanted |= {POCL_COUNTS[0]: threads} if all(map(env.may_set, POCL_COUNTS)) else {}
     # In a program that is running, topomap only keeps its own earlier values up to date.
     adds = case.seen.before_start or case.request.role == "job"
     values = {k: v for k, v in wanted.items() if k in env.ours or (adds and env.may_set(k))}
     return values | _openmp(case, layout, placement, notices)
+
+
+def lowered_counts(case: Situation, placement: Placement) -> Changes:
+    """A framework's count that is too large for the worker, for libraries that have yet to load."""
+    too_large = (k for k, count in case.env.frameworks.items() if count > len(placement.cpus))
+    return dict.fromkeys(too_large, str(placement.threads))
 
 
 def _openmp(

@@ -57,6 +57,7 @@ FAILS_STRICT = {
     "bind-narrowed": FAULT,
     "log-unwritable": ADVICE,
     "memory-policy": FAULT,
+    "pool-oversized": ADVICE,
     "threads-unknown": ADVICE,
     # Running processes
     "cpuset-far": FAULT,

@@ -85,6 +85,16 @@ def arguments_of(pid: int) -> list[str]:
         return []
 
 
+def is_forked() -> bool:
+    """Whether this process came from a fork, with no exec since. True if /proc does not say."""
+    try:
+        with open("/proc/self/stat", "rb") as file:
+            flags = int(file.read().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError):
+        return True
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
 def cgroups_of(pid: int) -> str | None:
     """The same text for all processes that are in the same cgroups."""
     try:

@@ -43,6 +43,9 @@ class _Recorder(Applier):
         self.found |= {name: os.environ.get(name) for name in changes.keys() - self.found}
         change_environment(changes)
 
+    def pools(self) -> None:
+        return None
+
     def save_masks(self) -> Callable[[], None]:
         return lambda: None
 

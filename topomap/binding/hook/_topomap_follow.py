@@ -1,7 +1,7 @@
-"""Notices when a program selects a GPU through PyTorch, and has topomap pin it.
+"""Notices when a program selects a GPU in PyTorch or pyopencl, and has topomap pin it.
 
 This runs in the program's own Python, which may be as old as 3.6 and may lack topomap. It
-imports nothing more until PyTorch is imported, and loads topomap only when a GPU is selected.
+imports nothing more until one of those is imported, and loads topomap only when a GPU is used.
 """
 
 import os
@@ -20,13 +20,16 @@ _SELECTORS = (
     ("accelerator", "set_device_index"),
     ("accelerator", "set_device_idx"),
 )
-_MODULES = {"torch", *("torch." + kind for kind, _ in _SELECTORS)}
+_RUNTIMES = ("cuda", "xpu")  # The first use of a GPU calls _lazy_init in these. Counting does not.
+_MODULES = {"pyopencl", "torch", *("torch." + kind for kind, _ in _SELECTORS)}
+_CL_GPU = 4  # CL_DEVICE_TYPE_GPU
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 _OLDEST = (3, 11)
 _WARNED = "TOPOMAP_FOLLOW_WARNED"
 
 _seen: "dict[str, set[object]]" = {kind: set() for kind, _ in _SELECTORS}  # the arguments so far
-_selected: "list[str]" = []  # the GPUs, by their names in topomap
+_started: "set[str]" = set()  # the runtimes
+_follower: "list[Any]" = []  # topomap's object for this process, once there is one
 _own_modules: "dict[str, ModuleType]" = {}
 
 
@@ -36,7 +39,7 @@ def install() -> None:
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget)
     replaced = _wrap_all()
-    # PyTorch was here first, so modules may hold its functions under names of their own.
+    # A library was here first, so modules may hold its functions under names of their own.
     for module in list(sys.modules.values()) if replaced else ():
         # Plain access would make a lazy module load.
         names = (
@@ -45,13 +48,14 @@ def install() -> None:
             else {}
         )
         for name, value in list(names.items()):
-            if id(value) in replaced:
+            if id(value) in replaced and names.get("__name__") != "pyopencl._cl":
                 names[name] = replaced[id(value)]
 
 
 def _forget() -> None:
     """A child that selects a GPU is a worker of its own."""
-    _selected.clear()
+    _follower.clear()
+    _started.clear()
     for arguments in _seen.values():
         arguments.clear()
 
@@ -78,6 +82,8 @@ class _FollowFinder:
 
             def exec_module(module: "ModuleType") -> None:
                 run(module)
+                if name == "torch":  # A forked child must not resize a pool that it inherited.
+                    module.__dict__["_topomap_importer"] = os.getpid()
                 _wrap_all()
 
             loader.exec_module = exec_module
@@ -87,51 +93,181 @@ class _FollowFinder:
 def _wrap_all() -> "dict[int, object]":
     """Returns each new wrapper, by the id of the function that it replaces."""
     replaced = {}
+
+    def replace(module: object, name: str, wrap: "Callable[..., object]", *more: str) -> None:
+        old = getattr(module, name, None)
+        if old and not hasattr(old, "_topomap_follows"):
+            replaced[id(old)] = wrap(old, *more)
+            setattr(module, name, replaced[id(old)])
+
     torch = getattr(sys.modules.get("torch"), "__dict__", {})
     for kind, name in _SELECTORS:
         module = sys.modules.get("torch." + kind) or torch.get(kind)
-        function = getattr(module, name, None)
-        if function and not hasattr(function, "_topomap_follows"):
-            replaced[id(function)] = _wrap(kind, function)
-            setattr(module, name, replaced[id(function)])
+        replace(module, name, _wrap_select, kind)
+        if kind in _RUNTIMES:
+            replace(module, "_lazy_init", _wrap_start, kind)
+    replace(sys.modules.get("pyopencl"), "Context", _wrap_context)
     return replaced
 
 
-def _wrap(kind: str, function: "Callable[..., object]") -> object:
+def _wrap_select(function: "Callable[..., object]", kind: str) -> object:
     import functools
 
     seen = _seen[kind]
 
     @functools.wraps(function)
     def select(*args: object, **kwargs: object) -> object:
-        try:
-            device = args[0] if args else kwargs.get("device")
-            if device not in seen:  # compiled code selects its GPU again on every run
-                _first_time(kind, device)
-        except Exception as error:
-            _warn("this process is not pinned: " + (str(error) or type(error).__name__))
+        device = args[0] if args else kwargs.get("device")
+        # Compiled code selects its GPU again on every run.
+        if getattr(device, "__hash__", None) and device not in seen and _on_main_thread():
+            seen.add(device)
+            _tell(lambda follower: follower.select(kind, device))
         return function(*args, **kwargs)
 
     select.__dict__["_topomap_follows"] = True
     return select
 
 
-def _first_time(kind: str, device: object) -> None:
+def _wrap_start(function: "Callable[..., object]", kind: str) -> object:
+    import functools
+
+    @functools.wraps(function)
+    def start(*args: object, **kwargs: object) -> object:
+        if kind in _started:
+            return function(*args, **kwargs)
+        _started.add(kind)
+        ending = _tell(lambda follower: follower.start_runtime(kind))
+        result = function(*args, **kwargs)  # If this fails, the process has used no GPU.
+        if ending:
+            _at_exit(lambda: _tell(lambda follower: ending()))
+        return result
+
+    start.__dict__["_topomap_follows"] = True
+    return start
+
+
+def _wrap_context(real: "Any") -> object:
+    """pyopencl's class ignores a new __init__, so a class that passes for it takes its name."""
+
+    def follow(devices: "Any") -> None:
+        gpus = [each for each in devices if getattr(each, "type", 0) & _CL_GPU]
+        if gpus and _on_main_thread():
+            _tell(lambda follower: follower.create_context(gpus))
+
+    class StandIn(type):
+        def __new__(cls, name: str, bases: "tuple[type, ...]", names: "Any") -> "Any":
+            if not bases:
+                return super().__new__(cls, name, bases, names)
+            bases = tuple(real if isinstance(base, cls) else base for base in bases)
+            return type(name, bases, names)  # The program derives a class of its own.
+
+        def __call__(cls, *args: object, **kwargs: object) -> object:
+            devices = args[0] if args else kwargs.get("devices")
+            if isinstance(devices, (list, tuple)):
+                follow(devices)  # The driver has yet to start its threads and touch its memory.
+                return real(*args, **kwargs)
+            context = real(*args, **kwargs)
+            follow(context.devices)
+            return context
+
+        def __instancecheck__(cls, other: object) -> bool:
+            return isinstance(other, real)
+
+        def __subclasscheck__(cls, other: type) -> bool:
+            return other is cls or issubclass(other, real)
+
+        def __getattr__(cls, name: str) -> object:
+            return getattr(real, name)
+
+        def __setattr__(cls, name: str, value: object) -> None:
+            setattr(real, name, value)
+
+    names = {"__module__": "pyopencl", "__doc__": real.__doc__, "_topomap_follows": True}
+    return StandIn("Context", (), names)
+
+
+def _on_main_thread() -> bool:
+    """Servers' front ends select GPUs on helper threads, without becoming their workers."""
     import threading
 
-    if threading.current_thread() is not threading.main_thread():
-        return
-    if not os.environ.get("TOPOMAP_FOLLOW"):
-        return
-    _seen[kind].add(device)
-    if sys.version_info[:2] < _OLDEST:
-        raise RuntimeError(f"--follow needs Python 3.11, and {sys.executable} is older")
-    messages = _with_topomap(lambda module: module.on_select(kind, device, _selected))
-    if messages:
-        _warn("; ".join(messages))
+    return threading.current_thread() is threading.main_thread()
 
 
-def _with_topomap(call: "Callable[[Any], list[str]]") -> "list[str]":
+def _at_exit(action: "Callable[[], object]") -> None:
+    import atexit
+
+    pid = os.getpid()
+    atexit.register(lambda: os.getpid() == pid and action())
+    if "multiprocessing.util" in sys.modules:  # Its forked workers do not run atexit's functions.
+        sys.modules["multiprocessing.util"].Finalize(None, action, exitpriority=0)
+
+
+def _tell(action: "Callable[[Any], Any]") -> "Any":
+    """Call `action` with this process's follower. A failure costs a warning."""
+    # Within a pinned() block, the variable may be unset for now.
+    if not os.environ.get("TOPOMAP_FOLLOW") and "topomap.binding.commit" not in sys.modules:
+        return None
+
+    def call(module: "Any") -> object:
+        if not _follower:
+            _follower.append(module.Follower(_warn))
+        return action(_follower[0])
+
+    with _HeldSignals():
+        try:
+            if sys.version_info[:2] < _OLDEST:
+                raise RuntimeError(f"--follow needs Python 3.11, and {sys.executable} is older")
+            return _with_topomap(call)
+        except Exception as error:
+            _warn("this process is not pinned: " + (str(error) or type(error).__name__))
+            return None
+
+
+class _HeldSignals:
+    """Puts off the program's signal handlers, whose exceptions topomap would take for its own."""
+
+    def __enter__(self) -> None:
+        import signal
+
+        self._held: "list[tuple[int, Any]]" = []  # noqa: UP037
+        self._handlers: "dict[int, tuple[Any, Any]]" = {}  # noqa: UP037
+        try:
+            for number in range(1, signal.NSIG) if _on_main_thread() else ():
+                handler = signal.getsignal(number)
+                # Ctrl-C's own exception passes through, and must not have to wait.
+                if callable(handler) and handler is not signal.default_int_handler:
+                    self._handlers[number] = handler, _sigaction(number)
+                    signal.signal(number, lambda *received: self._held.append(received))
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        import contextlib
+        import signal
+
+        # The stack takes every step, the last first, even if a handler raises on the way.
+        with contextlib.ExitStack() as steps:
+            steps.callback(self._deliver)
+            for number, (handler, action) in self._handlers.items():
+                steps.callback(_sigaction, number, action)
+                steps.callback(signal.signal, number, handler)
+
+    def _deliver(self) -> None:
+        for number, frame in self._held:
+            self._handlers[number][0](number, frame)
+
+
+def _sigaction(number: int, action: object = None) -> object:
+    """Get or set what the kernel does on a signal, which a C library may have changed."""
+    import ctypes
+
+    old = ctypes.create_string_buffer(512)  # room for any system's struct sigaction
+    ctypes.CDLL(None).sigaction(number, action, old)
+    return old
+
+
+def _with_topomap(call: "Callable[[Any], object]") -> object:
     """The program sees no change in what it can import, even if it has a topomap of its own."""
     from importlib import import_module
     from importlib.util import module_from_spec, spec_from_file_location

@@ -1,0 +1,207 @@
+"""Thread pools fit the mask: real NumPy, OpenMP and PoCL, on two CPUs with a built GPU each."""
+
+import json
+import sys
+import venv
+
+import pytest
+
+from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
+
+START = """
+import ctypes, json, os, sys, threading, warnings
+import numpy, threadpoolctl, topomap
+team = ctypes.CDLL(os.environ["TEAM"]).team
+def blas():
+    return threadpoolctl.ThreadpoolController().select(user_api="blas").info()[0]["num_threads"]
+def counts(_=None):
+    return [blas(), team()]
+def say(*values):
+    print(json.dumps(values))
+def on_a_thread(function):
+    (thread := threading.Thread(target=function)).start()
+    thread.join()
+"""
+FOLLOW = (TOPOMAP, "run", "--follow", "--")
+BOTH, ONE = [2, 2], [1, 1]
+
+
+@pytest.fixture
+def run(tmp_path, drivers):
+    prefix = (*on_built(two_gpus(), tmp_path), "taskset", "-c", "0,1")
+
+    def run(code, *before, start=START, python=sys.executable, **env):
+        (script := tmp_path / "script.py").write_text(start + code)
+        env = {"TEAM": str(drivers / "libteam.so"), "PYTHONPATH": f"{ROOT}/tests/drivers"} | env
+        result = shell(*prefix, *before, python, script, env=env, timeout=900)
+        return json.loads(result.stdout), result.stderr
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "block", ["pinned('gpu:1')", "claim(1)", "Workspace('opencl:cpu', pin=True)"]
+)
+def test_a_block_lowers_the_pools_and_gives_them_back(run, block):
+    code = (
+        "warnings.simplefilter('ignore'); os.environ['TOPOMAP_OPTIONS'] = '--cores-per-worker 1'\n"
+    )
+    code += f"before = counts()\nwith topomap.{block}: within = counts()\n"
+    assert run(code + "say(before, within, counts())")[0] == [BOTH, ONE, BOTH]
+
+
+def test_a_wider_pin_gives_back_what_a_narrower_took(run):
+    code = "topomap.pin('gpu:0'); first = counts(); topomap.pin('all'); say(first, counts())"
+    assert run(code) == ([ONE, BOTH], "")
+
+
+def test_a_count_that_the_program_has_set_since_stays(run):
+    code = (
+        "with topomap.pinned('gpu:0'): threadpoolctl.threadpool_limits(3, 'openmp')\nsay(counts())"
+    )
+    assert run(code)[0] == [[2, 3]]
+
+
+def test_nothing_is_lowered_unless_the_mask_narrows(run):
+    assert run("threadpoolctl.threadpool_limits(3); topomap.pin('all'); say(team())")[0] == [3]
+
+
+def test_nothing_is_given_back_in_a_forked_child(run):
+    code = "with topomap.pinned('gpu:0'): child = os.fork()\nos.wait() if child else say(counts())"
+    assert run(code)[0] == [ONE]
+
+
+def test_blocks_that_overlap_in_two_threads(run):
+    code = """
+first, second = topomap.pinned("gpu:0"), topomap.pinned("gpu:1")
+first.__enter__(); on_a_thread(second.__enter__); first.__exit__(None, None, None)
+between = blas(); second.__exit__(None, None, None); say(between, counts())"""
+    assert run(code)[0] == [1, BOTH]
+
+
+def test_other_threads_can_still_set_limits(run):
+    code = (
+        "topomap.pin('gpu:0'); on_a_thread(lambda: threadpoolctl.threadpool_limits(2)); say(blas())"
+    )
+    assert run(code)[0] == [2]
+
+
+@pytest.mark.parametrize(
+    ("name", "left"), [("OMP_NUM_THREADS", BOTH), ("OPENBLAS_NUM_THREADS", [2, 1])]
+)
+def test_the_users_variable_stays_with_a_warning(run, name, left):
+    found, warnings = run("topomap.pin('gpu:0'); say(counts())", **{name: "2"})
+    assert found == [left] and f"{name}='2' is more threads" in warnings and "pool" not in warnings
+
+
+def test_a_count_that_run_exported_is_not_the_users(run):
+    code = "before = os.environ['OMP_NUM_THREADS']; topomap.pin('cpu:0'); say(before, counts())"
+    assert run(code, TOPOMAP, "run", "--near", "all", "--") == (["2", ONE], "")
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_the_pools_workers(run, method):
+    code = f"""
+if __name__ == "__main__":
+    with topomap.WorkerPool(mp_context={method!r}) as pool: say(pool.broadcast(counts), counts())"""
+    assert run(code) == ([[ONE, ONE], BOTH], "")
+
+
+def test_a_pin_on_another_thread_says_what_it_cannot_reach(run):
+    found, warnings = run("on_a_thread(lambda: topomap.pin('gpu:0')); say(counts())")
+    assert found == [[1, 2]] and "libgomp" in warnings and "pin on the main thread" in warnings
+
+
+SELECT = "import torch; torch.cuda.set_device(1); say(counts(), os.environ.get('OMP_NUM_THREADS'))"
+
+
+def test_a_follower_lowers_them_and_gives_back_with_a_second_gpu(run):
+    assert run(SELECT, *FOLLOW) == ([ONE, None], "")
+    assert run(SELECT.replace("(1)", "(1); torch.cuda.set_device(0)"), *FOLLOW)[0] == [BOTH, None]
+
+
+def test_under_follow_only_a_count_from_before_the_job_is_the_users(run):
+    assert run(SELECT, *FOLLOW, "env", "OMP_NUM_THREADS=2") == ([ONE, "1"], "")
+    found, warnings = run(SELECT, *FOLLOW, OMP_NUM_THREADS="2")
+    assert found == [BOTH, "2"] and "OMP_NUM_THREADS='2' is more threads" in warnings
+
+
+@pytest.mark.parametrize("own", ["", "__version__ = '3.6.0'"], ids=["none", "an old one"])
+def test_a_follower_needs_no_threadpoolctl_of_its_own(run, tmp_path, own):
+    venv.create(tmp_path / "env")
+    if own:
+        (next(tmp_path.glob("env/lib/*/site-packages")) / "threadpoolctl.py").write_text(own)
+    code = """import ctypes, importlib.util, json, os, sys, torch
+team = ctypes.CDLL(os.environ["TEAM"]).team
+torch.cuda.set_device(1)
+found = importlib.util.find_spec("threadpoolctl")
+print(json.dumps([team(), bool(found), "threadpoolctl" in sys.modules]))"""
+    python = tmp_path / "env/bin/python"
+    assert run(code, *FOLLOW, start="", python=python) == ([1, bool(own), False], "")
+    # As after `pip install --no-deps`.
+    code = code.replace(
+        "torch.cuda.set_device(1)", "import topomap; topomap.pin('gpu:0', strict=True)"
+    )
+    found, warnings = run(code, start="", python=python, PYTHONPATH=f"{ROOT}:{ROOT}/tests/drivers")
+    assert found[0] == 2 and "threadpoolctl 3.7 or later is not installed" in warnings
+
+
+def test_threadpoolctl_is_loaded_only_beside_such_a_library(run):
+    code = "import sys, topomap; topomap.pin('gpu:0'); print(str([*sys.modules]).count('threadpoolctl'))"
+    assert run(code, start="") == (0, "")
+
+
+def test_pocl_starts_a_thread_for_each_of_the_workers_cores(run):
+    code = (
+        "import pyopencl; print(pyopencl.create_some_context(False).devices[0].max_compute_units)"
+    )
+    worker = (TOPOMAP, "run", "--near", "gpu:1", "--")
+    assert run(code, *worker, start="") == (1, "")
+    assert "POCL_AFFINITY" in run("print(0)", *worker, start="", POCL_AFFINITY="1")[1]
+    code = "import json, os; print(json.dumps(os.environ.get('POCL_MAX_PTHREAD_COUNT')))"
+    assert run(code, *worker, start="", POCL_CPU_MAX_CU_COUNT="1") == (None, "")
+
+
+TORCH = r"""
+import json, multiprocessing, os, re, threading, topomap, torch
+def counts():
+    torch.ones(64, 64) @ torch.ones(64, 64)
+    info = torch.__config__.parallel_info()
+    return sorted({int(n) for n in re.findall(r"_(?:num|max)_threads\(\) : (\d+)", info)})
+def on_a_thread():
+    found = []
+    (thread := threading.Thread(target=lambda: found.append(counts()))).start()
+    thread.join()
+    return found[0]
+"""
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("earlier", ["", "torch.set_num_threads(2)", "counts()"])
+def test_real_pytorch(run, earlier):
+    code = f"""{earlier}
+with topomap.pinned("gpu:0"): within = counts(), on_a_thread()
+print(json.dumps([*within, counts(), on_a_thread()]))"""
+    assert run(code, start=TORCH, PYTHONPATH="") == ([[1], [1], [2], [2]], "")
+
+
+@pytest.mark.large
+def test_forked_workers_of_a_parent_that_has_used_its_pool(run):
+    code = """
+def worker(results):
+    try:
+        torch.cuda.set_device(1)
+    except (AttributeError, RuntimeError):  # This build may have no GPUs, but the hook comes first.
+        pass
+    (torch.ones(999, 999) * 2).sum()
+    results.put(counts())
+torch.set_num_threads(2); (torch.ones(999, 999) * 2).sum(); torch.set_num_threads = None
+context, found = multiprocessing.get_context("fork"), []
+for _ in range(100):
+    process = context.Process(target=worker, args=[results := context.Queue()], daemon=True)
+    process.start()
+    found.append(results.get(timeout=60))
+    process.join()
+print(json.dumps(found))"""
+    found, warnings = run(code, *FOLLOW, start=TORCH, PYTHONPATH="")
+    assert found == [[1]] * 100 and "start it by spawn" in warnings
