@@ -65,7 +65,8 @@ def _text(each: Move) -> str:
 
     old = each.before
     planned = f"CPUs {each.cpus}, memory node {numbers(each.memory_nodes)} (dry run)"
+    after = "not moved" if each.stays else state(each.after) if each.after else planned
     return (
         f"{old.pid} ({old.name}), near {','.join(device.name for device in old.devices)}\n"
-        f"  before: {state(old)}\n  after:  {state(each.after) if each.after else planned}"
+        f"  before: {state(old)}\n  after:  {after}"
     )

@@ -67,7 +67,9 @@ FAILS_STRICT = {
     "no-process": FAULT,
     "pages-left": FAULT,
     "pids-foreign": FAULT,
+    "pool-oversized": ADVICE,
     "process-unreadable": FAULT,
+    "threads-busy": FAULT,
     # Trials
     "arms-alike": ADVICE,
     "nothing-bound": ADVICE,

@@ -1,7 +1,7 @@
 """Moves a running process near a GPU."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
@@ -15,6 +15,7 @@ from topomap.model.errors import BindError, Notices, listing
 from topomap.placement.memory import memory_nodes
 from topomap.probe.mempolicy import migrate_pages
 from topomap.processes.families import Families
+from topomap.processes.pools import OMP, busy_threads, largest_pool
 from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
 from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_cgroup
@@ -28,6 +29,7 @@ class Move(NamedTuple):
     cpus: CpuSet
     memory_nodes: tuple[int, ...]
     after: Process | None = None  # None in a dry run
+    stays: bool = False  # Neither its threads nor its pages are touched.
 
 
 def move(
@@ -61,15 +63,24 @@ def move(
             machine, processes[pid], heads, _cgroup_cpus(machine, pid), environment_of(pid)
         )
 
-        def one(process: Process) -> Move:
+        def plan(process: Process) -> Move:
             if uses[process.pid].is_unclear:
-                nodes = memory_nodes(machine, process.cpus)
-                return Move(process, process.cpus, nodes, None if dry_run else process)
-            share = shares.get(workers.get(process.pid, 0))
-            planned = _plan_move(machine, process, share, notices)
-            return planned if dry_run else _carry_out(machine, planned, migrate, notices)
+                return _staying(machine, process)
+            return _plan_move(machine, process, shares.get(workers.get(process.pid, 0)), notices)
 
-        moves = [one(processes.pop(pid))]
+        plans = [plan(processes.pop(pid))]
+        for process in processes.values():
+            with _skipping(process.pid, notices):
+                plans.append(plan(process))
+        busy = busy_threads([each.before.pid for each in plans if _may_crowd(each)])
+        if not near or any(device.kind != "region" for device in near):  # topomap chose the CPUs
+            with_own_gpu = {p for p in own if own[p].devices and workers[p] == p}
+            plans = _hold_back_busy(machine, plans, busy, with_own_gpu, notices)
+        for each in filter(_may_crowd, plans):
+            _warn_of_pool(each, busy[each.before.pid], notices)
+        if dry_run:
+            return plans
+        moves = [_carry_out(machine, plans[0], migrate, notices)]
     except (PermissionError, psutil.AccessDenied):
         raise BindError(
             f"process {pid} may not be changed: that takes its owner, or root"
@@ -78,9 +89,9 @@ def move(
         raise BindError(f"there is no process {pid}") from None
     except OSError as error:
         raise BindError(f"cannot move process {pid}: {error.strerror}") from None
-    for process in processes.values():
-        with _skipping(process.pid, notices):
-            moves.append(one(process))
+    for each in plans[1:]:
+        with _skipping(each.before.pid, notices):
+            moves.append(_carry_out(machine, each, migrate, notices))
     return moves
 
 
@@ -142,7 +153,62 @@ def _plan_move(machine: Machine, process: Process, share: CpuSet | None, notices
     return Move(process, cpus, memory_nodes(machine, cpus))
 
 
+def _staying(machine: Machine, process: Process) -> Move:
+    return Move(process, process.cpus, memory_nodes(machine, process.cpus), stays=True)
+
+
+def _may_crowd(planned: Move) -> bool:
+    """Whether a move leaves a process fewer CPUs than it had, and fewer than it has threads."""
+    return len(planned.cpus) < min(len(planned.before.cpus), len(planned.before.thread_masks))
+
+
+def _hold_back_busy(
+    machine: Machine,
+    plans: Sequence[Move],
+    busy: Mapping[int, int],
+    workers: Collection[int],
+    notices: Notices,
+) -> list[Move]:
+    """Threads that spin for each other on too few CPUs lose far more than nearness gains."""
+    held: dict[int, Move] = {}
+    parents = {each.before.ppid for each in plans if each.before.pid not in workers}
+    for each in plans:  # Each comes after its elders.
+        process, cpus = each.before, each.cpus
+        if process.ppid in held and process.pid not in workers:  # a loader, or another helper
+            held[process.pid] = _staying(machine, process)
+        elif (count := busy.get(process.pid, 0)) > len(cpus):
+            held[process.pid] = _staying(machine, process)
+            flags = f"--near cpu:{cpus}" + " --children" * (process.pid in parents)
+            notices.add(
+                "threads-busy",
+                f"process {process.pid} is not moved: its {count} busy threads would share "
+                f"{len(cpus)} CPU(s), which can make it many times slower; restart it under "
+                f"`topomap run`, or move it anyway with `topomap pin {process.pid} {flags}`",
+            )
+    return [held.get(each.before.pid, each) for each in plans]
+
+
+def _warn_of_pool(planned: Move, busy: int, notices: Notices) -> None:
+    pool, room = largest_pool(planned.before), len(planned.cpus)
+    way_out = f"under `topomap run`, or with {OMP}={room}"
+    if pool and pool.threads > room:
+        threads = f"a pool of up to {pool.threads} threads ({pool.library})"
+        if pool.variable:  # `run` would keep the user's value.
+            way_out = f"with {pool.variable}={room}, or without that variable under `topomap run`"
+    elif busy > room:  # The program may have a pool of its own, or a library linked into it.
+        threads = f"{busy} busy threads"
+    else:
+        return
+    notices.add(
+        "pool-oversized",
+        f"process {planned.before.pid} has {threads} for {room} CPU(s), which can make it many "
+        f"times slower, and a pool cannot be resized from outside; restart it {way_out}",
+    )
+
+
 def _carry_out(machine: Machine, planned: Move, migrate: bool, notices: Notices) -> Move:
+    if planned.stays:
+        return planned._replace(after=planned.before)
     pid = planned.before.pid
     if (planned.before.verdict != "local" or planned.cpus != planned.before.cpus) and (
         got := bind_process(pid, planned.cpus)

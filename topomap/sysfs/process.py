@@ -68,6 +68,26 @@ def _stat_field(pid: int, number: int) -> int | None:
         return None
 
 
+def runnable_threads(pid: int) -> int:
+    """How many of a process's threads run, or wait for a CPU, at this moment."""
+    count = 0
+    with contextlib.suppress(OSError):  # The process has ended.
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            path = f"/proc/{pid}/task/{thread}/stat"
+            with contextlib.suppress(OSError), open(path, "rb") as file:
+                count += file.read().rpartition(b")")[2].startswith(b" R")
+    return count
+
+
+def mapped_names(pid: int) -> set[str]:
+    """The names of the files that a process has mapped, such as its libraries, without folders."""
+    try:
+        with open(f"/proc/{pid}/maps", errors="replace") as file:
+            return {line.rpartition("/")[2].strip() for line in file if "/" in line}
+    except OSError:
+        return set()
+
+
 def name_of(pid: int) -> str | None:
     """As `ps -e` shows it. The process may have chosen any text."""
     try:

@@ -1,0 +1,57 @@
+"""Whether a running process has more threads than some CPUs can hold, as far as /proc shows."""
+
+import re
+import time
+from collections.abc import Collection
+from typing import NamedTuple
+
+from topomap.processes.survey import Process
+from topomap.processes.usage import environment_of
+from topomap.sysfs.process import mapped_names, runnable_threads
+
+OMP = "OMP_NUM_THREADS"
+
+# Libraries that keep a pool, and the variables that size it. The first one that is set counts.
+_LIBRARIES = {
+    "PyTorch": (r"libtorch_cpu\b", ("MKL_NUM_THREADS", OMP)),
+    "OpenBLAS": (r"lib\w*openblas", ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", OMP)),
+    "MKL": (r"libmkl_\w+_thread\b", ("MKL_NUM_THREADS", OMP)),
+    "OpenMP": (r"lib(gomp|iomp5|omp)\b", (OMP,)),
+}
+
+_SECONDS = 0.3  # for all processes together
+_PAUSE = 0.01  # seconds between looks
+
+
+class Pool(NamedTuple):
+    library: str
+    threads: int  # at most: /proc does not say which of a process's threads are the pool's
+    variable: str | None  # the one that sized the pool
+
+
+def largest_pool(process: Process) -> Pool | None:
+    names, env = mapped_names(process.pid), environment_of(process.pid)
+    threads, pools = len(process.thread_masks), []
+    for library, (pattern, variables) in _LIBRARIES.items():
+        if any(re.match(pattern, name) for name in names):
+            counts = ((n, re.match(r"\s*\+?([1-9][0-9]{0,8})", env.get(n, ""))) for n in variables)
+            variable, count = next(((n, int(c[1])) for n, c in counts if c), (None, threads))
+            pools.append(Pool(library, min(count, threads), variable))
+    return max(pools, key=lambda pool: pool.threads, default=None)
+
+
+def busy_threads(pids: Collection[int]) -> dict[int, int]:
+    """How many threads of each process run, or wait for a CPU, at once.
+
+    The count is the one reached in a quarter of the looks. An average would hide a pool that rests
+    during each step on the GPU, and the peak would count idle threads that woke together.
+    """
+    looks: dict[int, list[int]] = {pid: [] for pid in pids}
+    end = time.monotonic() + _SECONDS
+    while looks:
+        for pid, counts in looks.items():
+            counts.append(runnable_threads(pid))
+        if time.monotonic() >= end:
+            break
+        time.sleep(_PAUSE)
+    return {pid: sorted(counts)[len(counts) * 3 // 4] for pid, counts in looks.items()}
