@@ -101,3 +101,20 @@ def test_warnings_under_a_launcher_name_the_host_and_the_rank(two_cores, monkeyp
     assert shell(TOPOMAP, "run", "true").stderr.endswith(f"({HOST}, world rank 41)\n")
     with pytest.warns(topomap.TopomapWarning, match="world rank 41"), topomap.pinned():
         pass
+
+
+def test_workers_that_run_starts_are_not_the_launchers_ranks(two_cores, tmp_path):
+    env = SLURM | {"RANK": "5", "TOPOMAP_LOG": f"{tmp_path}/log"}
+    shell(TOPOMAP, "run", "--workers", 2, "true", env=env)
+    assert [each["world_rank"] for each in entries(tmp_path / "log")] == [None, None]
+
+
+def test_the_policy_in_force_is_logged_and_a_default_leaves_the_users_alone(tmp_path):
+    if shell("numactl", "--interleave=all", "true", check=False).returncode:
+        pytest.skip("needs memory policies")
+    env = {"TOPOMAP_LOG": f"{tmp_path}/log", "TOPOMAP_OPTIONS": "--memory bind"}
+    twice = (TOPOMAP, "run", "--near", "all", TOPOMAP, "run", "--near", "all", "true")
+    shell("numactl", "--interleave=all", *twice, env=env)
+    shell(*twice[:4], "--memory", "preferred", *twice[4:], env=env)
+    policies = [each["memory"] for each in entries(tmp_path / "log")]
+    assert policies == ["interleave", "interleave", "preferred", "bind"]

@@ -147,7 +147,7 @@ print(json.dumps([team(), bool(found), "threadpoolctl" in sys.modules]))"""
 
 
 def test_threadpoolctl_is_loaded_only_beside_such_a_library(run):
-    code = "import sys, topomap; topomap.pin('gpu:0'); print(str([*sys.modules]).count('threadpoolctl'))"
+    code = "import sys, topomap as t; t.pin('gpu:0'); print(str([*sys.modules]).count('poolctl'))"
     assert run(code, start="") == (0, "")
 
 

@@ -88,6 +88,11 @@ def test_per_worker_options_pass_over_a_process_that_starts_workers(env):
     assert (rank.cpus, rank.binding.memory) == ("1-2,33-34", "bind")
 
 
+def test_so_they_do_over_a_launchers_only_rank():
+    lone = site("--cores-per-worker 2", MPI_LOCALRANKID="0", MPI_LOCALNRANKS="1").bind(**RUN)
+    assert lone.cpus == "0-15,32-47"
+
+
 def test_they_do_not_end_following():
     assert "TOPOMAP_FOLLOW" in Followed(site()).rank(0, 8).bind(**RUN).env
 

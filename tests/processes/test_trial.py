@@ -141,7 +141,7 @@ def test_progress_bars_colours_and_endless_output():
     assert result.arms[1].values == (4.5, 4.5) and peak < 5 << 20
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_leaves_nothing_running_and_reports_the_finished_rounds(number, tmp_path):
     stray = f"(setsid sh -c 'echo $$ > {tmp_path}/pid; exec sleep 600' &); sleep 600"
     command = ["sh", "-c", f"if [ $TOPOMAP_TRIAL_RUN = 7 ]; then {stray}; fi"]
@@ -150,3 +150,17 @@ def test_an_interrupt_leaves_nothing_running_and_reports_the_finished_rounds(num
         job.send_signal(number)
         out = job.communicate(timeout=60)[0]
     assert job.returncode == 130 and "after 2 round(s)" in out and not psutil.pid_exists(int(pid))
+
+
+@pytest.mark.parametrize(
+    ("text", "value"), [("v 1.1e+03", 1100), ("v 1,050.5", 1050.5), ("w 7, 123", 7), ("w 2.5", 2.5)]
+)
+def test_a_pattern_that_ends_within_a_number_reads_all_of_it(text, value):
+    result = topomap.trial(["echo", text], metric=r"v ([\d.]+)|w (\d+)", rounds=2)
+    assert result.arms[0].median == value
+
+
+def test_an_option_that_changed_nothing_is_not_recommended():
+    command = [TOPOMAP, "run", "--near", "all", *scripted(50, 50, 70)]
+    result = topomap.trial(command, metric=r"rate: (\d+)", tries="--nics smt", rounds=2)
+    assert result.arms[2].verdict == "faster" and "Pin this" not in result.conclusion

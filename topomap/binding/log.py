@@ -5,6 +5,8 @@ import json
 import os
 import time
 
+from topomap.binding.memory import policy_in_force
+from topomap.decision.environment import Environment
 from topomap.decision.launchers import LAUNCHERS, world_rank
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, printable
@@ -19,10 +21,12 @@ def log(
     """`is_job`: it is a followed job as a whole, whose workers will add lines of their own."""
     if not (target := os.environ.get(LOG, "").strip()):
         return
-    rank = world_rank(os.environ)
+    rank, policy = _world_rank(), policy or policy_in_force()
     if target == STDERR:
         who = f"{_host()}, process {os.getpid()}" + (f", world rank {rank}" * (rank is not None))
-        line = printable(f"topomap: {account(placement, policy, placement.applied)} ({who})")
+        what = account(placement, policy, placement.applied)
+        what += "; a followed job, whose workers have yet to select GPUs" * is_job
+        line = printable(f"topomap: {what} ({who})")
         with contextlib.suppress(OSError):  # There is nowhere left to say so.
             os.write(2, f"{line}\n".encode(errors="replace"))
         return
@@ -59,9 +63,15 @@ def signed(message: str) -> str:
     """A warning. Under a launcher, where those of many hosts mix, it names the host and rank."""
     if not (launcher := next((each for each in LAUNCHERS if each.started(os.environ)), None)):
         return message
-    rank, local = world_rank(os.environ), os.environ[launcher.rank_variable].strip()[:9]
+    rank, local = _world_rank(), os.environ[launcher.rank_variable].strip()[:9]
     who = f"local rank {local}" if rank is None else f"world rank {rank}"
     return printable(f"{message} ({_host()}, {who})")
+
+
+def _world_rank() -> int | None:
+    """Workers that `run` started are not the launcher's ranks, whose variables they inherit."""
+    is_ours = Environment(os.environ).ours.keys() >= {"LOCAL_RANK", "LOCAL_WORLD_SIZE"}
+    return None if is_ours else world_rank(os.environ)
 
 
 def _host() -> str:

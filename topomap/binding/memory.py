@@ -31,6 +31,19 @@ def set_memory_policy(policy: str, nodes: Sequence[int]) -> None:
         raise BindError(f"the kernel narrowed memory nodes {CpuSet(nodes)} to {CpuSet(actual)}")
 
 
+def policy_in_force() -> str | None:
+    """The calling thread's, whoever set it. None for the default, or if the kernel does not say."""
+    from topomap.probe import mempolicy
+
+    try:
+        mode = mempolicy.get_policy()[0] & 0xFF  # The higher bits are flags.
+    except OSError:
+        return None
+    names = {0: None, mempolicy.BIND: "bind", mempolicy.INTERLEAVE: "interleave"}
+    names |= dict.fromkeys((mempolicy.PREFERRED, mempolicy.PREFERRED_MANY), "preferred")
+    return names.get(mode, "other")
+
+
 def policy_restorer() -> Callable[[], None]:
     """A function that puts the calling thread's present policy back."""
     from topomap.probe import mempolicy

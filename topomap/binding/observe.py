@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 
+from topomap.binding.memory import policy_in_force
 from topomap.decision import state
 from topomap.decision.conflicts import openmp_binds
 from topomap.decision.launchers import Launcher, read_rank
@@ -44,6 +45,8 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
     seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))
+    if "--memory" in env.get("TOPOMAP_OPTIONS", "").lower():
+        seen = seen._replace(has_policy=policy_in_force() is not None)
     return _with_launcher(seen._replace(by_multiprocessing=_by_multiprocessing()), siblings)
 
 

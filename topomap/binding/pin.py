@@ -74,6 +74,7 @@ def _pin(caller: str, device: Target | None, given: dict[str, Any]) -> tuple[Com
 
 def _request(caller: str, given: dict[str, Any]) -> Request:
     rank, size, workers = (given.pop(name, None) for name in ("rank", "size", "workers"))
+    stated = frozenset(given)
     memory, rebind = given.pop("memory", None), given.pop("rebind", False)
     if None not in (size, workers) and size != workers:
         raise PlanError(f"size={size} and workers={workers} disagree")
@@ -89,5 +90,5 @@ def _request(caller: str, given: dict[str, Any]) -> Request:
         size,
         memory,
         rebind,
-        stated=frozenset(given),
+        stated=stated,
     )

@@ -31,8 +31,9 @@ def add_arguments(parser: Parser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    # A scheduler's TERM ends it as Ctrl-C does.
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # A scheduler's TERM ends it as Ctrl-C does. So does a hang-up, except under nohup.
+    ending = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) != signal.SIG_IGN]
+    before = {number: signal.signal(number, signal.default_int_handler) for number in ending}
     try:
         result = trial(
             command,
@@ -47,7 +48,8 @@ def main(args: argparse.Namespace) -> int:
             complain(line)
         return 2
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
     finish(_document(result) if args.json else _text(result, args.metric), result.warnings)
     return 130 if result.interrupted else 0
 

@@ -35,7 +35,7 @@ def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
         case = find_situation(machine, seen, request, env)
         layout = lay_out(case)
         for_launcher = given.without_defaults((*PER_WORKER, "memory"))
-        if layout.is_launcher and request.role != "job" and for_launcher != given:
+        if for_launcher != given and _may_start_workers(case, layout):
             return decide(machine, seen, for_launcher)  # Its workers apply the rest themselves.
         placements = allot(case, layout)
         warnings.extend(check(case, layout, placements))
@@ -49,6 +49,13 @@ def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
     warnings.extend(_shortfalls(seen, bindings))
     bindings = [b if b.placement.memory_nodes else b._replace(memory=None) for b in bindings]
     return Decision(bindings, warnings, defaults=tuple(request.defaults.values()))
+
+
+def _may_start_workers(case: Situation, layout: Layout) -> bool:
+    """A launcher's only rank may too, as under `mpirun -n 1 torchrun`, if it has GPUs to spare."""
+    is_lone = case.rank and case.rank.size == 1 and not case.near
+    is_launcher = layout.is_launcher or bool(is_lone and len(case.devices) > len(layout.gpus))
+    return is_launcher and case.request.role != "job"
 
 
 def check_pick(machine: Machine, request: Request) -> None:
@@ -110,7 +117,9 @@ def _bindings(
         first = first._replace(reason=f"{first.reason}; {request.picked.reason}")
         bindings[0] = bindings[0]._replace(placement=first)
     for rank, binding in enumerate(bindings if request.exports_ranks else ()):
-        binding.variables.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(len(bindings)))
+        own = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(len(bindings))}
+        changes, exported = binding.variables | own, {**binding.exported, **own}
+        bindings[rank] = binding._replace(variables=changes, exported=exported)
     return bindings
 
 
@@ -167,7 +176,12 @@ def _with_history(
     starts_job = request.role == "job" or (request.role == "workers" and request.job)
     job_counts = counts if starts_job else env.state.job_counts
     return [
-        each._replace(counts=counts, job_counts=job_counts, first_found=first_found)
+        each._replace(
+            counts=counts,
+            job_counts=job_counts,
+            first_found=first_found,
+            had_policy=env.state.has_policy,
+        )
         for each in bindings
     ]
 

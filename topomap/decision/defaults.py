@@ -22,7 +22,7 @@ _TAKEN = {name: option for name, option in OPTIONS.items() if name not in _NEVER
     "rebind": Option(False, "--rebind", ""),
 }
 _KEYWORDS = {option.flag.partition(" ")[0]: name for name, option in _TAKEN.items()}
-# A default that another option overrides, since the two say the same kind of thing.
+# These two both set the threads of a core, so giving one overrides a default for the other.
 _RIVALS = {"smt": "threads_per_core", "threads_per_core": "smt"}
 
 
@@ -128,13 +128,17 @@ def with_site_defaults(
 def _unsaid(request: Request, site: Mapping[str, Default]) -> tuple[Request, dict[str, Default]]:
     """The request as its caller made it, and the defaults that the caller has not overridden."""
     values: dict[str, Any] = {**request.options, "memory": request.memory, "rebind": request.rebind}
-    if request.role == "follower":  # The job's options have the defaults in them already.
+    if request.role == "follower":
+        # Its job's options have the defaults in them already. Those for one worker are taken out
+        # again, since a follower may have to pass over them, or find that they cannot be met.
         shaping = (*PER_WORKER, "memory")
         own = {k: d for k, d in site.items() if k in shaping and values[k] == d.value}
         return request.with_values({name: _TAKEN[name].default for name in own}), own
     said = {name for name, option in _TAKEN.items() if values[name] != option.default}
     said |= request.stated
     said |= {_RIVALS[name] for name in said if name in _RIVALS}
+    if "memory" in said and not values["memory"]:  # --memory-nodes would bring a policy back.
+        said.add("memory_nodes")
     if "nic" in said and not values["nic"]:
         said.add("nics")
     unsaid = {name: default for name, default in site.items() if name not in said}

@@ -17,7 +17,10 @@ def decide_here(
     def attempt(filled: Request) -> Decision:
         return decide_job(machine, seen, filled, hook) if hook else decide(machine, seen, filled)
 
-    found, ignored = Environment(seen.env).first_found(seen.found), Notices()
+    env, ignored = Environment(seen.env), Notices()
+    if seen.has_policy and not env.state.has_policy:  # The user set it, as with numactl.
+        request = request._replace(stated=request.stated | {"memory", "memory_nodes"})
+    found = env.first_found(seen.found)
     decision = with_site_defaults(machine, seen.env, found, request, attempt, ignored)
     if is_disabled(seen.env):
         return decision

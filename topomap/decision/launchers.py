@@ -28,7 +28,7 @@ class Launcher:
         world: str = "",
     ) -> None:
         """`unbind` is how a user turns its binding off. `world` has the rank in the whole job."""
-        self.world_variable = world
+        self.world_variables = world.split()
         self.name, self.rank_variable, self.unbind = name, rank_variable, unbind
         self._size_variables = size_variables.split()
 
@@ -174,8 +174,8 @@ LAUNCHERS = [
         "mpirun --bind-to none",
         f"{_OMPI}_RANK",
     ),
-    IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK"),
-    Launcher("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK"),
+    IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK PMI_ID"),
+    Launcher("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK PMI_ID"),
     Launcher(
         "MVAPICH",
         f"{_MV2}_LOCAL_RANK",
@@ -224,9 +224,9 @@ def world_rank(env: Env) -> int | None:
         return None
     for me in ranks:
         is_same = me.rank == ranks[0].rank and ranks[0].size in (None, me.size)
-        text = env.get(me.launcher.world_variable, "").strip() if me.launcher and is_same else ""
-        if re.fullmatch("[0-9]{1,9}", text):
-            return int(text)
+        for name in me.launcher.world_variables if me.launcher and is_same else ():
+            if re.fullmatch("[0-9]{1,9}", text := env.get(name, "").strip()):
+                return int(text)
     return None
 
 

@@ -34,6 +34,7 @@ class Observation(NamedTuple):
     before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False
+    has_policy: bool = False  # it has a memory policy; read only for a site's --memory
     by_multiprocessing: bool = False  # that module started it
     # The process that started this rank, where that can be seen.
     launcher_mask: CpuSet | None = None
@@ -87,6 +88,7 @@ class Binding(NamedTuple):
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     counts: Mapping[str, int] = {}  # the thread counts that the user set, by variable
     job_counts: Mapping[str, int] | None = None  # the same, as the followed job began
+    had_policy: bool = False  # topomap has set a memory policy before
     is_job: bool = False  # it is a followed job as a whole
     unbound: Placement | None = None  # the process's present mask, described
 
@@ -105,6 +107,7 @@ class Binding(NamedTuple):
             holders = (self.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
         state = State(placement, launcher | visibility(env), pid, holders, self.exported)
         state = state._replace(
+            has_policy=self.had_policy or bool(self.memory),
             first_found=self.first_found,
             job_counts=self.job_counts,
             defaults=env.get("TOPOMAP_OPTIONS", ""),

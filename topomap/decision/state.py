@@ -64,6 +64,7 @@ class State(NamedTuple):
     exported: Mapping[str, str] = {}  # other programs' variables that topomap set
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     defaults: str = ""  # TOPOMAP_OPTIONS
+    has_policy: bool = False  # topomap has set a memory policy, here or in an ancestor
     job_counts: Mapping[str, int] | None = None  # the user's thread counts as a followed job began
 
     def same_rank(self, env: Mapping[str, str]) -> bool:

@@ -67,7 +67,6 @@ FAILS_STRICT = {
     "no-process": FAULT,
     "pages-left": FAULT,
     "pids-foreign": FAULT,
-    "pool-oversized": ADVICE,
     "process-unreadable": FAULT,
     "threads-busy": FAULT,
     # Trials

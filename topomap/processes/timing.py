@@ -14,6 +14,7 @@ from topomap.binding.supervisor import AFTER_FAILURE, supervise
 
 _CHUNK = 1 << 16  # bytes read at once, and characters of one line that are kept
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_REST = re.compile(r"[0-9]*(,[0-9]{3}(?![0-9]))*(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _TAIL, _TAIL_LINES = 4000, 20
 
 
@@ -34,7 +35,7 @@ def run_once(
     os.close(to_output)
     os.close(to_clock)
     reader = _Reader(metric)
-    with open(output, "rb", buffering=0) as pipe, open(clock, "rb") as seconds:
+    with open(output, "rb", buffering=0) as pipe, open(clock, "rb") as report:
         try:
             while chunk := pipe.read(_CHUNK):
                 reader.feed(chunk)
@@ -45,12 +46,13 @@ def run_once(
                     pass
             raise
         finally:
-            status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        reader.feed(b"\n")
-        lines = [line for line in reader.tail.split("\n") if line.strip()][-_TAIL_LINES:]
-        return Run(
-            status if status >= 0 else 128 - status, float(seconds.read() or 0), reader.last, lines
-        )
+            with contextlib.suppress(ChildProcessError):  # The caller ignores SIGCHLD.
+                os.waitpid(pid, 0)
+        # A supervisor whose command died of Ctrl-C dies of it too, and gives no status.
+        took, _, status = report.read().partition(b" ")
+    reader.feed(b"\n")
+    lines = [line for line in reader.tail.split("\n") if line.strip()][-_TAIL_LINES:]
+    return Run(int(status or 128 + signal.SIGINT), float(took or 0), reader.last, lines)
 
 
 def _supervise(
@@ -66,12 +68,12 @@ def _supervise(
             os.write(2, f"{error}\n".encode())
             return error.status
 
-    status = 125
     try:
         change_environment(env)
         status = supervise([start], AFTER_FAILURE, lambda took: os.write(clock, b"%f" % took))
+        os.write(clock, b" %d" % status)
     finally:
-        os._exit(status)
+        os._exit(0)
 
 
 class _Reader:
@@ -91,5 +93,12 @@ class _Reader:
         self._line = rest[-_CHUNK:]
         for line in reversed(lines):
             if matches := list(self._metric.finditer(_COLOUR.sub("", line))):
-                self.last = matches[-1][min(self._metric.groups, 1)] or ""
+                self.last = _number_at(matches[-1])
                 return
+
+
+def _number_at(match: re.Match[str]) -> str:
+    """The first group that took part, with the rest of the number if the pattern ends within it."""
+    group = next((n for n, text in enumerate(match.groups(), 1) if text is not None), 0)
+    rest = _REST.match(match.string, match.end()) if match.end(group) == match.end() else None
+    return match[group] + (rest[0] if rest and match[group][-1:].isdigit() else "")

@@ -57,9 +57,7 @@ def trial(
     tries            options such as "--no-smt", each for a further arm
     progress         is called with a line of text before the first run, and after each
     """
-    words = (
-        shlex.split(command) if isinstance(command, str) else [os.fspath(word) for word in command]
-    )
+    words = _words(command)
     _check(words, rounds, metric, lower_is_better)
     names = ["unpinned", "pinned", *_tries([tries] if isinstance(tries, str) else tries)]
     results = [Results(name, [], set()) for name in names]
@@ -86,6 +84,13 @@ def trial(
     arms = (_arm(each, compare(each, results[0]) if n else None) for n, each in enumerate(results))
     warnings = tuple(trial_warnings(results, warm_up))
     return Trial(tuple(arms), conclusion(results, compare), warnings, interrupted)
+
+
+def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
+    try:
+        return shlex.split(command) if isinstance(command, str) else [os.fspath(w) for w in command]
+    except ValueError as error:
+        raise ParseError(f"the command {quoted(str(command))} cannot be read: {error}") from None
 
 
 def _check(words: Sequence[str], rounds: int, metric: object, lower_is_better: bool) -> None:
@@ -168,12 +173,17 @@ class _Runner:
             return run.seconds
         if run.metric is None:
             raise RunFailed(f"{which} printed no match of {quoted(self._metric.pattern)}", run.tail)
+        text = run.metric.strip().rstrip(".,")  # It may end a sentence.
+        # Commas are between thousands for certain only beside a point, or another comma.
+        is_grouped = re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})", text)
         try:
-            value = float(run.metric.strip().rstrip(".,"))  # It may end a sentence.
+            value = float(text.replace(",", "") if is_grouped else text)
         except ValueError:
             value = math.nan
         if not 0 < value < math.inf:
             cause = "is not a number above 0, such as 1234.5; put parentheses around just that"
+            if re.fullmatch(r"\d+,\d+", text):
+                cause = "is not a number for certain: its comma may mark thousands or decimals"
             raise RunFailed(f"in {which}, the metric {quoted(run.metric)} {cause}", run.tail)
         return value
 

@@ -1,12 +1,11 @@
 """What a trial's results mean: its conclusion, and the reasons to doubt that."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from topomap.model.cpuset import CpuSet
-from topomap.model.errors import Notice
+from topomap.model.errors import Notice, listing
 from topomap.processes.paired import Comparison
 
 _SMALLEST_GAIN = 0.02  # that it is worth running more rounds to find
@@ -60,17 +59,27 @@ def conclusion(
         return "Too few rounds were finished to tell anything."
     gains = {arm.name: compare(arm, unpinned) for arm in (pinned, *tried)}
     faster = [arm for arm in (pinned, *tried) if gains[arm.name].verdict == "faster"]
-    if pinned in faster:  # Further options must earn their place.
-        faster = [
-            arm for arm in faster if arm is pinned or compare(arm, pinned).verdict == "faster"
-        ]
+    # Further options must change the placement and, if plain pinning helps, help beyond that.
+    faster = [
+        arm
+        for arm in faster
+        if arm is pinned
+        or not (
+            _are_alike(arm, pinned)
+            or (pinned in faster and compare(arm, pinned).verdict != "faster")
+        )
+    ]
     if faster:
         best = max(faster, key=lambda arm: gains[arm.name].speedup)
         low, high = gains[best.name].interval or (0, 0)
-        how = "as the command does now" if best is pinned else f"and add {best.name}"
         gain = f"{gains[best.name].speedup:.2f} times as fast as unpinned ({low:.2f} to {high:.2f})"
+        if high < 1.01:
+            return "Pinning made this job less than 1% faster."
+        if _are_alike(best, unpinned):
+            return f"{best.name} ran {gain}, but the log shows no difference in their placement."
+        how = "as the command does now" if best is pinned else f"and add {best.name}"
         return f"Pin this job, {how}: it ran {gain}."
-    if not (unclear := [each for each in gains.values() if each.verdict == "unclear"]):
+    if not (unclear := [each for each in gains.values() if each.verdict != "slower"]):
         return "Run this job unpinned: every pinned arm was slower."
     ends = [end for each in unclear for end in each.interval or ()]
     bound = math.ceil(100 * max(abs(end - 1) for end in ends)) or 1
@@ -81,6 +90,8 @@ def conclusion(
     start = f"Avoid {', '.join(slower)}, which ran slower. Otherwise no" if slower else "No"
     if bound <= 100 * _SMALLEST_GAIN:
         return f"{start} difference larger than {bound}% showed; more rounds would tell little."
+    if bound > 100:
+        return "The runs were too noisy to tell anything; try more rounds, or longer runs."
     needed = f"about {rounds} rounds might" if rounds else "even 1,000 rounds might not"
     return f"{start} difference larger than {bound}% showed; {needed} tell one of {gain_seen:.0%}."
 
@@ -91,10 +102,13 @@ def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterato
     if cause := _why_unbound(results[1:]):
         yield Notice("nothing-bound", f"the log shows that nothing was bound: {cause}")
     else:
-        for one, other in itertools.combinations(results, 2):
-            if one.logged and _placing(one) == _placing(other):
-                message = f"{one.name} and {other.name} were placed alike"
-                yield Notice("arms-alike", f"{message}, so any difference between them is chance")
+        groups = (tuple(b.name for b in results if _are_alike(a, b)) for a in results)
+        for names in dict.fromkeys(names for names in groups if len(names) > 1):
+            yield Notice(
+                "arms-alike",
+                f"{listing(names)} were placed alike, so any difference between them is chance; "
+                "`topomap run --dry-run` says if an option is ignored",
+            )
     for arm in results:
         # A job that resumes its checkpoint does all its work in the warm-up.
         values = [*arm.values, *([warm_up] if warm_up and arm.name == "pinned" else ())]
@@ -119,5 +133,9 @@ def _why_unbound(pinned: Sequence[Results]) -> str | None:
     return None
 
 
-def _placing(arm: Results) -> set[object]:
-    return {(each.host, each.cpus, each.threads, each.memory, each.nics) for each in arm.logged}
+def _are_alike(one: Results, other: Results) -> bool:
+    first, second = (
+        {(each.host, each.cpus, each.threads, each.memory, each.nics) for each in arm.logged}
+        for arm in (one, other)
+    )
+    return bool(first) and first == second
