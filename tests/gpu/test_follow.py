@@ -109,3 +109,36 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Slow(), num_workers=4))
             os.killpg(job.pid, 9)
     assert [each["code"] for each in found["findings"]] == [finding]
     assert [each["worker"] for each in found["processes"]] == [None] + [job.pid] * 4
+
+
+FOLLOW_ON_TWO = (
+    TOPOMAP,
+    "run",
+    "--follow",
+    "--cores-per-worker",
+    2,
+    "--no-smt",
+    sys.executable,
+    "-c",
+)
+
+
+def test_a_worker_that_only_moves_a_tensor_is_pinned_and_its_pools_fit():
+    code = r"""
+import os, re, torch
+torch.set_num_threads(len(os.sched_getaffinity(0)))  # as Lightning does
+assert torch.cuda.device_count() == 1 and len(os.sched_getaffinity(0)) > 2
+torch.ones(9).to("cuda")
+counts = re.findall(r"_(?:num|max)_threads\(\) : (\d+)", torch.__config__.parallel_info())
+print(len(os.sched_getaffinity(0)), *set(counts))"""
+    assert shell(*FOLLOW_ON_TWO, code).stdout == "2 2\n"
+
+
+def test_a_pyopencl_program_is_pinned_by_its_context():
+    code = """
+import os, pyopencl as cl
+platform = next(each for each in cl.get_platforms() if "NVIDIA" in each.name)
+cl.Context(properties=[(cl.context_properties.PLATFORM, platform)], dev_type=cl.device_type.GPU)
+print(len(os.sched_getaffinity(0)))"""
+    env = {"OCL_ICD_FILENAMES": "libnvidia-opencl.so.1"}
+    assert shell(*FOLLOW_ON_TWO, code, env=env).stdout == "2\n"
