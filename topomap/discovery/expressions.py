@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import operator
 import re
 from collections.abc import Iterable
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING
 from topomap.discovery.selectors import targets
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
-from topomap.model.errors import ParseError, SelectorError, quoted
+from topomap.model.errors import ParseError, SelectorError
 
 if TYPE_CHECKING:
     from topomap.discovery.machine import Machine
@@ -40,12 +39,15 @@ def cpu_set(machine: Machine, given: CpuSet | str | Iterable[int]) -> CpuSet:
     """For an option that can only mean CPUs: numbers, a list, or the words that `cpus` takes."""
     if not isinstance(given, str):
         return CpuSet(given)
-    with contextlib.suppress(ParseError):  # a plain list may hold spaces, and absent CPUs
+    try:  # A plain list may hold spaces, and absent CPUs.
         return CpuSet(given)
+    except ParseError as error:
+        as_list = error
     try:
         return evaluate(machine, [_unambiguous(machine, word) for word in given.split()])[0]
     except SelectorError as error:
-        raise ParseError(f"{quoted(given)} is not a CPU list such as 0-3,8, and {error}") from None
+        has_words = re.search(r"[^\d,-]", given)
+        raise ParseError(f"{as_list}, and {error}") if has_words else as_list from None
 
 
 def _unambiguous(machine: Machine, word: str) -> str:
