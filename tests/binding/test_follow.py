@@ -191,6 +191,20 @@ except {error}: print(json.dumps([cpus(), signal.getsignal(signal.SIGUSR1) is ha
     assert run(code) == ([[1], True], "")
 
 
+def test_a_handler_that_raises_does_not_cost_another_signal_its_handler(run):
+    code = """import signal, torch
+got = []
+signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+signal.signal(signal.SIGUSR2, lambda *_: got.append(2))
+def send(event, _, sent=[]):
+    if event == "open" and "local_cpu" in str(_[0]) and not sent:
+        sent.append(1); signal.raise_signal(signal.SIGUSR1); signal.raise_signal(signal.SIGUSR2)
+sys.addaudithook(send)
+try: torch.cuda.set_device(1)
+except ZeroDivisionError: print(got)"""
+    assert run(code) == ([2], "")
+
+
 @pytest.mark.parametrize(("target", "within"), [("'gpu:0'", [0]), ("smt=False", [1])])
 def test_a_gpu_that_is_first_selected_within_a_block_is_followed(run, target, within):
     code = f"import topomap, torch\nwith topomap.pinned({target}):\n"
@@ -216,12 +230,14 @@ print(cpus())"""
 def test_pyopencl_works_as_before(run, follow):
     code = """import numpy, pyopencl as cl, pyopencl.array, pyopencl.tools, topomap
 topomap.follow()
-class Own(cl.Context): pass
+class Own(cl.Context):
+    def __init__(self, devices): cl.Context.__init__(self, devices)
 context = cl.create_some_context(False)
 made = [context, cl.Context(dev_type=cl.device_type.CPU), Own(context.devices)]
 made += [cl.CommandQueue(context).context, cl.Context.from_int_ptr(context.int_ptr)]
 assert all(isinstance(each, cl.Context | None) for each in made) and not isinstance(1, cl.Context)
 assert issubclass(Own, cl.Context) and type(made[2]) is Own and cl.Context._topomap_follows
+assert {cl.Context: 1}[type(context)] and "devices" in dir(cl.Context)
 array = cl.array.to_device(cl.CommandQueue(context), numpy.ones(4, "f"))
 print([float((array * 2).get().sum()), cpus()])"""
     assert run(code, follow=follow)[0] == [8, [0, 1]]

@@ -107,9 +107,18 @@ if __name__ == "__main__":
     assert run(code) == ([[ONE, ONE], BOTH], "")
 
 
-def test_a_pin_on_another_thread_says_what_it_cannot_reach(run):
-    found, warnings = run("on_a_thread(lambda: topomap.pin('gpu:0')); say(counts())")
-    assert found == [[1, 2]] and "libgomp" in warnings and "pin on the main thread" in warnings
+def test_a_pin_on_another_thread_reaches_the_main_threads_pool(run):
+    assert run("on_a_thread(lambda: topomap.pin('gpu:0')); say(counts())") == ([ONE], "")
+
+
+def test_a_block_on_another_thread_gives_the_main_threads_pool_back(run):
+    code = """
+entered, done = threading.Event(), threading.Event()
+def block():
+    with topomap.pinned("gpu:0"): entered.set(); done.wait()
+(thread := threading.Thread(target=block)).start()
+entered.wait(); within = team(); done.set(); thread.join(); say(within, team())"""
+    assert run(code) == ([1, 2], "")
 
 
 SELECT = "import torch; torch.cuda.set_device(1); say(counts(), os.environ.get('OMP_NUM_THREADS'))"
@@ -124,6 +133,22 @@ def test_under_follow_only_a_count_from_before_the_job_is_the_users(run):
     assert run(SELECT, *FOLLOW, "env", "OMP_NUM_THREADS=2") == ([ONE, "1"], "")
     found, warnings = run(SELECT, *FOLLOW, OMP_NUM_THREADS="2")
     assert found == [BOTH, "2"] and "OMP_NUM_THREADS='2' is more threads" in warnings
+
+
+@pytest.mark.parametrize(
+    ("steps", "warns"),
+    [
+        ("select(); count(2)", True),
+        ("select(); count(1)", False),
+        ("count(2); select()", False),
+        ("select(); torch.cuda.set_device(0); count(3)", False),
+    ],
+    ids=["too many", "enough", "before selecting", "with all the job's cores"],
+)
+def test_a_follower_that_outgrows_its_share_is_warned(run, steps, warns):
+    code = "import torch; count = torch.set_num_threads; select = lambda: torch.cuda.set_device(1)"
+    warnings = run(f"{code}\n{steps}; say()", *FOLLOW)[1]
+    assert ("gave PyTorch" in warnings) is bool(warnings) is warns
 
 
 @pytest.mark.parametrize("own", ["", "__version__ = '3.6.0'"], ids=["none", "an old one"])
@@ -186,11 +211,30 @@ print(json.dumps([*within, counts(), on_a_thread()]))"""
 
 
 @pytest.mark.large
+def test_real_pytorch_on_the_main_thread_when_another_pins(run):
+    code = """counts()
+(thread := threading.Thread(target=topomap.pin, args=["gpu:0"])).start(); thread.join()
+print(counts())"""
+    assert run(code, start=TORCH, PYTHONPATH="") == ([1], "")
+
+
+@pytest.mark.large
+def test_torch_compile_passes_through_the_hook(run):
+    code = """
+@torch.compile(backend="eager")
+def step(x):
+    torch.set_num_threads(2)
+    return x + 1
+print(int(step(torch.ones(1))))"""
+    assert run(code, *FOLLOW, start=TORCH, PYTHONPATH="")[0] == 2
+
+
+@pytest.mark.large
 def test_forked_workers_of_a_parent_that_has_used_its_pool(run):
     code = """
 def worker(results):
     try:
-        torch.cuda.set_device(1)
+        torch.accelerator.set_device_index(1)
     except (AttributeError, RuntimeError):  # This build may have no GPUs, but the hook comes first.
         pass
     (torch.ones(999, 999) * 2).sum()

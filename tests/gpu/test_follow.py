@@ -65,7 +65,9 @@ def test_unedited_programs(name, tmp_path):
     machine = topomap.load()
     share, whole = (len(topomap.plan(machine, cores_per_worker=n)[0].cpus) for n in (2, None))
     counts = dict(re.findall(r"<(worker|parent) (\d+)>", result.stdout))
-    assert counts == {"worker": str(share), "parent": str(whole)} and share < whole
+    # Lightning's parent starts the runtime too, and sees just one GPU.
+    parent = share if name == "lightning" else whole
+    assert counts == {"worker": str(share), "parent": str(parent)} and share < whole
     assert "not pinned" not in result.stderr
 
 

@@ -106,7 +106,7 @@ class Pools:
                 ours or (narrows and count > _users_count(pool.kind, counts))
             ):
                 continue
-            pool.set(wanted)
+            _resize(pool, count, wanted)
             changes.append(change := Change(pool, count, wanted, original, ours, os.getpid()))
             _latest[pool.key] = change
         left = [(each.pool.name, why) for each in changes if (why := _still_large(each, cpus))]
@@ -127,9 +127,24 @@ def give_back(changes: list[Change]) -> None:
     """Undo the changes of one binding."""
     # All are looked at first, since setting PyTorch's count sets OpenMP's too.
     for change in [change for change in changes if change.holds]:
-        change.pool.set(change.before)
+        _resize(change.pool, change.after, change.before)
         _latest.pop(change.pool.key, None)
         _latest.update({change.pool.key: change.earlier} if change.earlier else {})
+
+
+def _resize(pool: Pool, old: int, new: int) -> None:
+    """A count that each thread has is set for the main thread too, since the mask is."""
+
+    def on_main_thread() -> None:
+        now = pool.get() or 0
+        if now > new if new < old else now == old:
+            pool.set(new)
+
+    pool.set(new)
+    if pool.per_thread and _thread.get_native_id() != os.getpid():
+        from topomap.binding.main_thread import soon
+
+        soon(on_main_thread)
 
 
 def _users_count(kind: str, counts: Mapping[str, int]) -> int:
@@ -145,15 +160,15 @@ def _still_large(change: Change, cpus: int) -> str | None:
         return change.pool.shortfall
     if (change.pool.get() or 0) > cpus:
         return "the library did not take a lower count; set one yourself"
-    if change.pool.per_thread and _thread.get_native_id() != os.getpid():
-        return "only the calling thread's count can be lowered; pin on the main thread"
     return None
 
 
 def _set_count(library: Any, count: int) -> None:
     if library.internal_api == "mkl":  # threadpoolctl sets only the calling thread's count.
         library.dynlib.MKL_Set_Num_Threads(count)
-    library.set_num_threads(count)
+    # MKL's count for one thread outranks the above, so none is set unless there is one already.
+    if library.get_num_threads() != count:
+        library.set_num_threads(count)
     # Otherwise threadpoolctl would ignore the limits that the program sets on other threads.
     getattr(library, "clear_controlling_thread", lambda: None)()
 

@@ -1,4 +1,4 @@
-"""A stand-in for PyTorch, with only the ways to select a GPU."""
+"""A stand-in for PyTorch, with only the functions that `--follow` watches."""
 
 from torch import accelerator, cuda  # noqa: F401
 
@@ -6,3 +6,7 @@ from torch import accelerator, cuda  # noqa: F401
 class device:
     def __init__(self, type, index=None):
         self.type, self.index = type, index
+
+
+def set_num_threads(count):
+    pass

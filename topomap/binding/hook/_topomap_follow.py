@@ -38,7 +38,7 @@ def install() -> None:
         sys.meta_path.insert(0, _FollowFinder())
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget)
-    replaced = _wrap_all()
+    replaced = _wrap_all("torch")
     # A library was here first, so modules may hold its functions under names of their own.
     for module in list(sys.modules.values()) if replaced else ():
         # Plain access would make a lazy module load.
@@ -84,14 +84,14 @@ class _FollowFinder:
                 run(module)
                 if name == "torch":  # A forked child must not resize a pool that it inherited.
                     module.__dict__["_topomap_importer"] = os.getpid()
-                _wrap_all()
+                _wrap_all(name)
 
             loader.exec_module = exec_module
         return spec
 
 
-def _wrap_all() -> "dict[int, object]":
-    """Returns each new wrapper, by the id of the function that it replaces."""
+def _wrap_all(loaded: str) -> "dict[int, object]":
+    """`loaded` has just been imported. Returns each new wrapper, by the id of what it replaces."""
     replaced = {}
 
     def replace(module: object, name: str, wrap: "Callable[..., object]", *more: str) -> None:
@@ -106,6 +106,8 @@ def _wrap_all() -> "dict[int, object]":
         replace(module, name, _wrap_select, kind)
         if kind in _RUNTIMES:
             replace(module, "_lazy_init", _wrap_start, kind)
+    if loaded == "torch" and "set_num_threads" in torch:  # Its import needs the built-in function.
+        replace(sys.modules["torch"], "set_num_threads", _wrap_count)
     replace(sys.modules.get("pyopencl"), "Context", _wrap_context)
     return replaced
 
@@ -146,6 +148,19 @@ def _wrap_start(function: "Callable[..., object]", kind: str) -> object:
     return start
 
 
+def _wrap_count(function: "Callable[..., object]") -> object:
+    import functools
+
+    @functools.wraps(function)
+    def set_num_threads(count: "Any") -> None:
+        function(count)
+        if _follower and count > len(os.sched_getaffinity(0)):
+            _tell(lambda follower: follower.set_threads(count))
+
+    set_num_threads.__dict__["_topomap_follows"] = True
+    return set_num_threads
+
+
 def _wrap_context(real: "Any") -> object:
     """pyopencl's class ignores a new __init__, so a class that passes for it takes its name."""
 
@@ -176,14 +191,22 @@ def _wrap_context(real: "Any") -> object:
         def __subclasscheck__(cls, other: type) -> bool:
             return other is cls or issubclass(other, real)
 
-        def __getattr__(cls, name: str) -> object:
-            return getattr(real, name)
+        def __getattribute__(cls, name: str) -> object:
+            return name == "_topomap_follows" or getattr(real, name)
+
+        def __dir__(cls) -> "list[str]":
+            return dir(real)
+
+        def __eq__(cls, other: object) -> bool:
+            return other is cls or other is real
+
+        def __hash__(cls) -> int:
+            return hash(real)
 
         def __setattr__(cls, name: str, value: object) -> None:
             setattr(real, name, value)
 
-    names = {"__module__": "pyopencl", "__doc__": real.__doc__, "_topomap_follows": True}
-    return StandIn("Context", (), names)
+    return StandIn("Context", (), {"__module__": "pyopencl"})
 
 
 def _on_main_thread() -> bool:
@@ -254,8 +277,11 @@ class _HeldSignals:
                 steps.callback(signal.signal, number, handler)
 
     def _deliver(self) -> None:
-        for number, frame in self._held:
-            self._handlers[number][0](number, frame)
+        import contextlib
+
+        with contextlib.ExitStack() as steps:
+            for number, frame in reversed(self._held):
+                steps.callback(self._handlers[number][0], number, frame)
 
 
 def _sigaction(number: int, action: object = None) -> object:
