@@ -11,7 +11,8 @@ __version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from topomap.binding.follow import follow
-    from topomap.binding.observe import current_placement
+    from topomap.binding.observe import current_binding, current_placement
+    from topomap.binding.pages import host_array, memory_location, move_memory
     from topomap.binding.picked import claim
     from topomap.binding.pin import pin, pinned
     from topomap.binding.pool import WorkerPool
@@ -48,7 +49,8 @@ _HOMES = {
     "binding.follow": "follow",
     "binding.picked": "claim",
     "binding.pool": "WorkerPool",
-    "binding.observe": "current_placement",
+    "binding.observe": "current_binding current_placement",
+    "binding.pages": "host_array memory_location move_memory",
     "compute.subdevices": "SubDevice subdevices",
     "compute.workspace": "Workspace",
     "discovery.load": "load locate",
@@ -73,8 +75,9 @@ __all__ = [
     "BindError", "BuildError", "CpuSet", "Device", "Event", "Fit", "FormatError", "Locality",
     "Machine", "OpenCLError", "ParseError", "PciAddress", "Placement", "Plan", "PlanError",
     "Policy", "SelectorError", "SubDevice", "TopomapError", "TopomapWarning", "WorkerPool",
-    "Workspace", "claim", "current_placement", "diff", "follow", "load", "locate", "pin", "pinned",
-    "plan", "record", "subdevices", "svg", "trial", "watch",
+    "Workspace", "claim", "current_binding", "current_placement", "diff", "follow", "host_array",
+    "load", "locate", "memory_location", "move_memory", "pin", "pinned", "plan", "record",
+    "subdevices", "svg", "trial", "watch",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

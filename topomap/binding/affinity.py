@@ -1,10 +1,16 @@
 """CPU affinity, which the kernel keeps for each thread."""
 
+import _thread
 import contextlib
 import os
+from collections.abc import Callable
 
+from topomap.discovery.source import THREAD_MASKS, current_cpus, process_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.process import has_own_proc
+
+if hasattr(os, "register_at_fork"):  # The mask of the thread that forks is the child's whole mask.
+    os.register_at_fork(after_in_child=THREAD_MASKS.clear)
 
 
 def thread_masks(pid: int) -> dict[int, CpuSet]:
@@ -42,7 +48,47 @@ def bind_process(pid: int, cpus: CpuSet) -> CpuSet:
     return actual
 
 
-def restore_masks(before: dict[int, CpuSet], default: CpuSet) -> None:
+def bind_own_process(cpus: CpuSet) -> CpuSet:
+    actual = bind_process(os.getpid(), cpus)
+    THREAD_MASKS.clear()
+    return actual
+
+
+def bind_thread(cpus: CpuSet) -> CpuSet:
+    """Move the calling thread. Returns the mask as read back."""
+    around = process_cpus()
+    os.sched_setaffinity(0, cpus)
+    THREAD_MASKS[actual := current_cpus()] = around
+    return actual
+
+
+def thread_restorer() -> Callable[[], bool]:
+    """A function that puts the calling thread's mask back, if it still has one of its own."""
+    thread, before = _thread.get_native_id(), current_cpus()
+
+    def restore() -> bool:
+        with contextlib.suppress(OSError):  # It may be gone, or its old CPUs offline.
+            if CpuSet(os.sched_getaffinity(thread)) not in THREAD_MASKS:
+                return False
+            os.sched_setaffinity(thread, before)
+        return True
+
+    return restore
+
+
+def masks_restorer() -> Callable[[], None]:
+    """A function that puts every thread's present mask back."""
+    before, default, given = thread_masks(os.getpid()), process_cpus(), dict(THREAD_MASKS)
+
+    def restore() -> None:
+        _restore_masks(before, default)
+        THREAD_MASKS.clear()
+        THREAD_MASKS.update(given)
+
+    return restore
+
+
+def _restore_masks(before: dict[int, CpuSet], default: CpuSet) -> None:
     """Give each thread of this process its mask from `before`, and newer threads `default`."""
     done: set[int] = set()
     for _ in range(100):  # as above

@@ -1,21 +1,23 @@
 """The calls that change this process."""
 
+import _thread
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import partial
 from typing import TYPE_CHECKING
 
 from topomap.binding import affinity, record
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
-from topomap.discovery.source import current_cpus
+from topomap.discovery.source import THREAD_MASKS, current_cpus
 from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
 
 if TYPE_CHECKING:
     from topomap.binding.pools import Pools
+
+_own = _thread._local()  # Its `placement` is the last that the thread was given for itself.
 
 
 class Applier:
@@ -27,17 +29,25 @@ class Applier:
         if sys.platform != "linux":
             raise BindError(f"binding needs Linux, and this is {sys.platform}")
 
-    def bind(self, placement: Placement, notices: Notices) -> Placement:
-        """Returns the placement as the kernel has it."""
+    def bind(self, placement: Placement, notices: Notices, thread: bool = False) -> Placement:
+        """The process, or the calling thread. Returns the placement as the kernel has it."""
         cpus = placement.cpus
         try:
-            actual = affinity.bind_process(os.getpid(), cpus)
+            actual = (affinity.bind_thread if thread else affinity.bind_own_process)(cpus)
         except OSError as error:
             notices.add("bind-failed", f"could not bind to CPUs {cpus}: {error.strerror}")
             return placement._replace(applied=False)
         if actual != cpus:
             notices.add("bind-narrowed", f"asked for CPUs {cpus}, but the kernel gave {actual}")
-        return placement._replace(cpus=actual, applied=True)
+        placement = placement._replace(cpus=actual, applied=True)
+        if thread:
+            _own.placement = placement
+        return placement
+
+    def of_thread(self) -> Placement | None:
+        """The calling thread's own placement, unless it has been moved since."""
+        own: Placement | None = getattr(_own, "placement", None)
+        return own if own and own.cpus == current_cpus() and own.cpus in THREAD_MASKS else None
 
     def set_policy(self, policy: str, placement: Placement, notices: Notices) -> bool:
         try:
@@ -52,14 +62,25 @@ class Applier:
         if PLACEMENT in changes:
             record.update()
 
-    def pools(self) -> "Pools | None":
+    def pools(self, thread: bool = False) -> "Pools | None":
         from topomap.binding.pools import Pools  # `run` has none, since it becomes its command.
 
-        return Pools()
+        return Pools(thread)
 
     def save_masks(self) -> Callable[[], None]:
         """A function that puts every thread's present mask back."""
-        return partial(affinity.restore_masks, affinity.thread_masks(os.getpid()), current_cpus())
+        return affinity.masks_restorer()
+
+    def save_thread(self) -> Callable[[], bool]:
+        """A function that puts this thread back, unless the whole process has been moved since."""
+        restore_mask, placement = affinity.thread_restorer(), getattr(_own, "placement", None)
+        own = vars(_own)
+
+        def restore() -> bool:
+            own["placement"] = placement
+            return restore_mask()
+
+        return restore
 
     def save_policy(self) -> Callable[[], None]:
         return policy_restorer()

@@ -3,7 +3,7 @@
 import _thread
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Self
 
 from topomap.binding import apply as applying
@@ -12,7 +12,7 @@ from topomap.binding.log import log, signed
 from topomap.binding.observe import openmp_libraries
 from topomap.decision import state
 from topomap.decision.request import Binding
-from topomap.model.errors import BindError, Notices, TopomapWarning
+from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
 
 if TYPE_CHECKING:
     from topomap.binding.pools import Change
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lock._at_fork_reinit)
-_open: list["Commit"] = []  # oldest first
-_waiting: list[Callable[[], None]] = []
+_open: list["Commit"] = []  # the blocks that bind the whole process, oldest first
+_waiting: list[Callable[[], object]] = []
 
 
 class Commit:
@@ -41,34 +41,63 @@ class Commit:
     ) -> None:
         self._applier = applier = applier or applying.APPLIER
         self.placement, self.warnings = binding.placement, Notices()
+        self._by = _thread.get_ident()
         self._policy_set: str | None = None
         self._resized: list[list[Change]] = []  # also those of older blocks that have ended
         with lock:
-            names = (*binding.variables, *state.VARIABLES)
+            names = () if binding.is_thread else (*binding.variables, *state.VARIABLES)
             self._env = {name: os.environ.get(name) for name in names}
-            self._masks = applier.save_masks() if binding.binds else None
+            self._masks = applier.save_masks() if binding.binds and not binding.is_thread else None
+            self._thread = applier.save_thread() if binding.binds and binding.is_thread else None
             self._policy = applier.save_policy() if binding.memory else None
-            _open.append(self)
+            self._is_open = True
+            if not binding.is_thread:
+                self.warnings.extend(self._overlaps())
+                _open.append(self)
             try:
                 self._apply(binding, has_pools)
                 if strict:
                     raise_faults(self.warnings)
                 actual = binding.actual(self.placement)
-                log(actual, self.warnings, policy=self._policy_set, is_job=binding.is_job)
+                log(
+                    actual,
+                    self.warnings,
+                    policy=self._policy_set,
+                    is_job=binding.is_job,
+                    is_thread=binding.is_thread,
+                )
             except BaseException:
                 self.__exit__()
                 raise
 
+    def _overlaps(self) -> Iterator[Notice]:
+        for other in _open:
+            cpus = other.placement.cpus
+            if (
+                self._masks
+                and other._masks
+                and other._by != self._by
+                and cpus != self.placement.cpus
+            ):
+                yield Notice(
+                    "blocks-overlap",
+                    f"another thread is in a block that pinned the process to CPUs {cpus}, and is "
+                    "moved too; to pin each thread for itself, give thread=True",
+                )
+                return
+
     def _apply(self, binding: Binding, has_pools: bool) -> None:
         applier, notices = self._applier, self.warnings
         if binding.binds:
-            pools = applier.pools() if has_pools else None
-            self.placement = applier.bind(self.placement, notices)
+            pools = applier.pools(binding.is_thread) if has_pools else None
+            self.placement = applier.bind(self.placement, notices, binding.is_thread)
             if pools and self.placement.applied:
                 narrows = bool(binding.unbound and binding.unbound.cpus - self.placement.cpus)
                 self._resized = [pools.fit(self.placement, narrows, binding.counts, notices)]
         if binding.memory and applier.set_policy(binding.memory, self.placement, notices):
             self._policy_set = binding.memory
+        if binding.is_thread:
+            return
         places = binding.variables.get("OMP_PLACES")
         if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
             notices.add(
@@ -82,7 +111,9 @@ class Commit:
     def keep(self) -> Self:
         """The binding is for good."""
         with lock:
-            _open.remove(self)
+            self._is_open = False
+            if self in _open:
+                _open.remove(self)
         return self
 
     def __enter__(self) -> Self:
@@ -90,12 +121,19 @@ class Commit:
 
     def __exit__(self, *error: object) -> None:
         with lock:
-            if self not in _open:
+            if not self._is_open:
+                return
+            self._is_open = False
+            if self._policy:  # A policy belongs to this thread alone.
+                self._policy()
+            if self not in _open:  # It is a thread's binding.
+                # A block that has since moved the whole process will put this thread back here.
+                if self._thread and not self._thread():
+                    after_blocks(self._thread)
+                self._give_back(self._resized)
                 return
             later = _open[_open.index(self) + 1 :]
             _open.remove(self)
-            if self._policy:  # A policy belongs to this thread alone.
-                self._policy()
             if later:  # Another thread's block is still open, and will put back what this found.
                 later[0]._env |= self._env
                 later[0]._masks = self._masks or later[0]._masks
@@ -119,10 +157,11 @@ class Commit:
             give_back(changes)
 
 
-def after_blocks(action: Callable[[], None]) -> None:
+def after_blocks(action: Callable[[], object]) -> None:
     """If a block is open, have this done once the last has ended and put back what it found."""
     with lock:
-        _waiting[:] = [action] * bool(_open)
+        if _open and action not in _waiting:
+            _waiting.append(action)
 
 
 def raise_faults(notices: Notices) -> None:

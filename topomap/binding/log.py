@@ -1,5 +1,6 @@
 """`TOPOMAP_LOG`: a line for each process that topomap binds, or decides to leave alone."""
 
+import _thread
 import contextlib
 import json
 import os
@@ -16,14 +17,21 @@ LOG, STDERR = "TOPOMAP_LOG", "-"
 
 
 def log(
-    placement: Placement, notices: Notices, *, policy: str | None = None, is_job: bool = False
+    placement: Placement,
+    notices: Notices,
+    *,
+    policy: str | None = None,
+    is_job: bool = False,
+    is_thread: bool = False,
 ) -> None:
     """`is_job`: it is a followed job as a whole, whose workers will add lines of their own."""
     if not (target := os.environ.get(LOG, "").strip()):
         return
     rank, policy = _world_rank(), policy or policy_in_force()
+    thread = _thread.get_native_id() if is_thread else None
     if target == STDERR:
-        who = f"{_host()}, process {os.getpid()}" + (f", world rank {rank}" * (rank is not None))
+        who = f"{_host()}, process {os.getpid()}" + f", thread {thread}" * is_thread
+        who += f", world rank {rank}" * (rank is not None)
         what = account(placement, policy, placement.applied)
         what += "; a followed job, whose workers have yet to select GPUs" * is_job
         line = printable(f"topomap: {what} ({who})")
@@ -32,7 +40,7 @@ def log(
         return
     entry = {"time": round(time.time(), 3), "host": _host(), "pid": os.getpid(), "world_rank": rank}
     extra = {"memory": policy, "omp_num_threads": os.environ.get("OMP_NUM_THREADS"), "job": is_job}
-    append(json.dumps({**entry, **placement.as_json(), **extra}) + "\n", notices)
+    append(json.dumps({**entry, **placement.as_json(), **extra, "thread": thread}) + "\n", notices)
 
 
 def append(text: str, notices: Notices) -> None:

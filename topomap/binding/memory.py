@@ -33,15 +33,18 @@ def set_memory_policy(policy: str, nodes: Sequence[int]) -> None:
 
 def policy_in_force() -> str | None:
     """The calling thread's, whoever set it. None for the default, or if the kernel does not say."""
+    return kernel_policy()[0]
+
+
+def kernel_policy() -> tuple[str | None, tuple[int, ...]]:
+    """The same, with its nodes."""
     from topomap.probe import mempolicy
 
     try:
-        mode = mempolicy.get_policy()[0] & 0xFF  # The higher bits are flags.
+        mode, nodes = mempolicy.get_policy()
     except OSError:
-        return None
-    names = {0: None, mempolicy.BIND: "bind", mempolicy.INTERLEAVE: "interleave"}
-    names |= dict.fromkeys((mempolicy.PREFERRED, mempolicy.PREFERRED_MANY), "preferred")
-    return names.get(mode, "other")
+        return None, ()
+    return mempolicy.NAMES.get(mode & 0xFF, "other"), nodes  # The higher bits are flags.
 
 
 def policy_restorer() -> Callable[[], None]:

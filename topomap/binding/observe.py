@@ -5,26 +5,54 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from topomap.binding.memory import policy_in_force
+from topomap.binding import apply as applying
+from topomap.binding.memory import kernel_policy, policy_in_force
 from topomap.decision import state
 from topomap.decision.conflicts import openmp_binds
 from topomap.decision.launchers import Launcher, read_rank
 from topomap.decision.request import Observation
 from topomap.discovery.machine import Machine
-from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, current_cpus, starting_cpus
+from topomap.discovery.source import (
+    APPLIED_CPUS,
+    FOUND_CPUS,
+    current_cpus,
+    process_cpus,
+    starting_cpus,
+)
 from topomap.model.cpuset import CpuSet
-from topomap.model.errors import ParseError
+from topomap.model.errors import BindError, ParseError
 from topomap.placement.values import Placement
 from topomap.sysfs.process import children_by_parent, has_own_proc, initial_environment, parent_of
 
 
 def current_placement() -> Placement | None:
-    """The placement that topomap gave this process, or the worker that it is a child of."""
+    """What topomap gave this thread; or else its process, or the worker that that is a child of."""
+    if own := applying.APPLIER.of_thread():
+        return own
     held, env = state.read_state(os.environ), os.environ
     # Other GPUs make another worker, as under Ray, except in the process itself or in a share.
     is_ours = held.pid == os.getpid() or any(holder.is_share for holder in held.holders)
     return held.placement if held.same_rank(env) and (is_ours or held.same_gpus(env)) else None
+
+
+class KernelBinding(NamedTuple):
+    """What the kernel says of a thread."""
+
+    cpus: CpuSet
+    last_cpu: int
+    policy: str | None  # None for the default, and where the kernel does not say
+    memory_nodes: tuple[int, ...]  # the policy's
+
+
+def current_binding() -> KernelBinding:
+    """The calling thread's CPUs and memory policy, whoever set them."""
+    import ctypes
+
+    if sys.platform != "linux":
+        raise BindError(f"binding needs Linux, and this is {sys.platform}")
+    return KernelBinding(current_cpus(), ctypes.CDLL(None).sched_getcpu(), *kernel_policy())
 
 
 def observe(machine: Machine, *, before_start: bool = False, siblings: bool = False) -> Observation:
@@ -41,7 +69,7 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
     env = {name: value for name, value in machine.env.items() if name not in ours}
     env |= {name: os.environ[name] for name in ours if name in os.environ}
-    mask, found = current_cpus(), machine.allowed_cpus
+    mask, found = process_cpus(), machine.allowed_cpus
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
     seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))

@@ -14,6 +14,7 @@ from topomap.decision.decide import check_pick
 from topomap.decision.request import Decision, Request
 from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
+from topomap.model.arguments import plain
 from topomap.model.errors import Notices, PlanError, TopomapError, listing
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.picking import choices, pick, pick_warnings
@@ -80,7 +81,7 @@ def claim(
         memory=memory,
         stated=frozenset(options),
     )
-    if not isinstance(wait, int | float) or not wait >= 0 or count is None:
+    if not isinstance(wait := plain(wait), int | float) or not wait >= 0 or count is None:
         raise PlanError(
             f"claim takes a count, and True or seconds for wait, not {count!r} and {wait!r}"
         )

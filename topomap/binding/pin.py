@@ -11,6 +11,7 @@ from topomap.binding.prepare import load_for_binding, prepare
 from topomap.binding.targets import selectors_for
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
+from topomap.model.arguments import plain
 from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import Options, Policy, check_count, with_defaults
 from topomap.placement.values import Placement
@@ -26,6 +27,7 @@ class PinOptions(Options, total=False):
     memory: Policy | None
     rebind: bool
     strict: bool
+    thread: bool
     machine: Machine | None
 
 
@@ -41,6 +43,7 @@ def pin(device: Target | None = None, **options: Unpack[PinOptions]) -> Placemen
     memory      "preferred", "bind" or "interleave", for the calling thread
     rebind      plan from the cgroup's CPUs, ignoring the mask that the launcher gave
     strict      raise BindError in place of each TopomapWarning
+    thread      bind only the calling thread, within the process's CPUs, and export nothing
     machine     a live machine that is already loaded
 
     The result's `applied` says whether the process was bound.
@@ -73,8 +76,12 @@ def _pin(caller: str, device: Target | None, given: dict[str, Any]) -> tuple[Com
 
 
 def _request(caller: str, given: dict[str, Any]) -> Request:
-    rank, size, workers = (given.pop(name, None) for name in ("rank", "size", "workers"))
-    stated = frozenset(given)
+    rank, size, workers = (plain(given.pop(name, None)) for name in ("rank", "size", "workers"))
+    thread, stated = given.pop("thread", False), frozenset(given)
+    if thread and given.get("omp"):
+        raise PlanError("thread=True exports no variables, so it cannot take omp=True")
+    if thread:  # A site's count of cores, and its NICs, are for whole workers.
+        stated |= {"cores_per_worker", "nic"}
     memory, rebind = given.pop("memory", None), given.pop("rebind", False)
     if None not in (size, workers) and size != workers:
         raise PlanError(f"size={size} and workers={workers} disagree")
@@ -83,7 +90,7 @@ def _request(caller: str, given: dict[str, Any]) -> Request:
     if rank is not None and not (isinstance(rank, int) and 0 <= rank < (size or rank + 1)):
         raise PlanError(f"rank must be from 0 to {size - 1 if size else 'size - 1'}, not {rank!r}")
     return Request(
-        "process",
+        "thread" if thread else "process",
         None,
         with_defaults(given, caller),
         rank,

@@ -16,6 +16,7 @@ from topomap.binding.commit import Commit, raise_faults, warn
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.decision.request import Binding, Request
 from topomap.discovery.machine import Machine
+from topomap.model.arguments import plain
 from topomap.model.errors import Notice, Notices, PlanError
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.values import Placement
@@ -53,7 +54,8 @@ class WorkerPool(ProcessPoolExecutor):
     ) -> None:
         if None not in (workers, max_workers) and workers != max_workers:
             raise PlanError(f"workers={workers} and max_workers={max_workers} disagree")
-        workers = max_workers if workers is None else workers
+        workers = plain(max_workers if workers is None else workers)
+        max_tasks_per_child = plain(max_tasks_per_child)
         settings = with_defaults(options, "WorkerPool")
         request = Request("workers", None, settings, None, workers, memory, rebind, isolate)
         request = request._replace(stated=frozenset(options))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from topomap.binding.observe import loaded_libraries
+from topomap.binding.observe import loaded_libraries, openmp_libraries
 from topomap.decision.state import THREADPOOLCTL
 from topomap.model.errors import Notices, listing
 from topomap.placement.values import Placement
@@ -38,6 +38,7 @@ class Pool(NamedTuple):
     set: Callable[[int], object]
     per_thread: bool  # Each thread that calls the library has a count of its own.
     shortfall: str | None = None  # why setting the count does not reach all of the pool
+    is_threads_own: bool = False  # It is being fitted to the mask of the calling thread alone.
 
     @property
     def key(self) -> object:
@@ -62,12 +63,17 @@ _latest: dict[object, Change] = {}
 
 
 class Pools:
-    """The loaded pools. Make it before the mask changes, which may change their answers."""
+    """The loaded pools. Make it before the mask changes, which may change their answers.
 
-    def __init__(self) -> None:
-        self._files = [file for file in loaded_libraries() if _LIBRARY.search(file)]
+    With `thread`, only the calling thread's OpenMP count.
+    """
+
+    def __init__(self, thread: bool = False) -> None:
+        libraries = openmp_libraries() if thread else loaded_libraries()
+        self._files = [file for file in libraries if _LIBRARY.search(file)]
         self._unseen = self._files if self._files and not _threadpoolctl() else []
-        self._pools = [(pool, pool.get() or 0, self._ours(pool)) for pool in self._find()]
+        pools = filter(None, map(_for_one_thread, self._find())) if thread else self._find()
+        self._pools = [(pool, pool.get() or 0, self._ours(pool)) for pool in pools]
 
     def _find(self) -> Iterator[Pool]:
         torch = _torch_pool()
@@ -141,7 +147,7 @@ def _resize(pool: Pool, old: int, new: int) -> None:
             pool.set(new)
 
     pool.set(new)
-    if pool.per_thread and _thread.get_native_id() != os.getpid():
+    if pool.per_thread and not pool.is_threads_own and _thread.get_native_id() != os.getpid():
         from topomap.binding.main_thread import soon
 
         soon(on_main_thread)
@@ -171,6 +177,14 @@ def _set_count(library: Any, count: int) -> None:
         library.set_num_threads(count)
     # Otherwise threadpoolctl would ignore the limits that the program sets on other threads.
     getattr(library, "clear_controlling_thread", lambda: None)()
+
+
+def _for_one_thread(pool: Pool) -> Pool | None:
+    """None for a BLAS, whose count is the whole process's."""
+    if pool.kind not in ("openmp", "torch"):
+        return None
+    set_count = _set_torch_quietly if pool.file == "torch" else pool.set
+    return pool._replace(set=set_count, shortfall=None, is_threads_own=True)
 
 
 def _torch_pool() -> Pool | None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex
 
 from topomap.discovery.load import locate
 from topomap.discovery.machine import Machine
-from topomap.model.cpuset import CpuSet
+from topomap.model.arguments import Selector, as_text, is_selector, plain
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError
 from topomap.vendors import VENDORS
@@ -24,16 +24,14 @@ if TYPE_CHECKING:
         type: str
         index: int
 
-    One = str | Device | CpuSet | SupportsIndex | TorchDevice
+    One = Selector | SupportsIndex | TorchDevice
     Target = One | Sequence[One] | cl.Device | cl.CommandQueue | cl.Context | SubDevice
 
 
 def selectors_for(machine: Machine, target: Any) -> list[str | Device]:
     """Empty for the default: this rank's GPU."""
-    if isinstance(target, str | Device):
-        return [target]
-    if isinstance(target, CpuSet):
-        return [f"cpu:{target}"]
+    if is_selector(target := plain(target)):
+        return [target if isinstance(target, Device) else as_text(target)]
     if hasattr(target, "__index__") and not isinstance(target, bool):
         return [_numbered(machine, machine.catalog.vendor or VENDORS[0], operator.index(target))]
     if isinstance(getattr(target, "type", None), str) and hasattr(target, "index"):

@@ -9,11 +9,12 @@ from topomap.binding.observe import current_placement
 from topomap.discovery.load import load_in_process
 from topomap.discovery.machine import Machine
 from topomap.discovery.selectors import split
+from topomap.model.arguments import Selector, as_text
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError, listing
 from topomap.probe.opencl import named_devices
 
-Choice = str | Device | cl.Device
+Choice = Selector | cl.Device
 
 
 def choose(choices: Sequence[Choice]) -> list[cl.Device]:
@@ -44,8 +45,8 @@ def _assigned() -> list[str]:
     return list(placement.devices) if placement and is_ours else named
 
 
-def _names(machine: Machine, choice: str | Device) -> list[str]:
-    device = machine.device(choice.name if isinstance(choice, Device) else choice)
+def _names(machine: Machine, choice: Selector) -> list[str]:
+    device = machine.device(as_text(choice))
     if device.parent and not device.opencl:  # OpenCL may offer only the whole GPU
         device = machine.device(device.parent)
     names = [entry.name for entry in device.opencl]

@@ -9,6 +9,7 @@ from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
+from topomap.model.arguments import plain
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 
@@ -39,7 +40,7 @@ def subdevices(
     whole: Any = choose([device])[0]  # pyopencl's stubs are wrong about partitioning
     with opencl_errors(f"partition {whole.name}"):
         ways, units = whole.partition_properties, whole.max_compute_units
-        if isinstance(by, str):
+        if isinstance(by := plain(by), str):
             if (domain := by.strip().lower()) not in _DOMAINS:
                 raise PlanError(
                     f"a device splits by {', '.join(_DOMAINS)} or numbers, not by {by!r}"

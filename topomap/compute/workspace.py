@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import weakref
 from collections.abc import Iterator, Sequence
@@ -12,19 +13,27 @@ import numpy
 import numpy.typing
 import pyopencl as cl
 
-from topomap.binding.memory import policy_restorer, set_memory_policy
+from topomap.binding.commit import warn
+from topomap.binding.pages import (
+    Shape,
+    allocating_on,
+    dimensions_of,
+    fresh_array,
+    gather,
+    nodes_for,
+)
 from topomap.binding.pin import pinned
+from topomap.binding.prepare import load_for_binding
 from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
 from topomap.decision.state import PLACEMENT
-from topomap.discovery.load import load, locate
+from topomap.discovery.load import locate
 from topomap.discovery.selectors import split
-from topomap.discovery.source import current_cpus
 from topomap.formats.files import read_file
-from topomap.model.device import Device, nearest_cpus
-from topomap.model.errors import BindError, FormatError, OpenCLError, SelectorError, listing
-from topomap.placement.memory import memory_nodes
+from topomap.model.arguments import Selector, is_selector
+from topomap.model.device import Device
+from topomap.model.errors import FormatError, OpenCLError, SelectorError, listing
 from topomap.placement.values import Placement
 
 _SOURCE_LIMIT = 64 << 20
@@ -54,11 +63,10 @@ class Workspace:
         pin: bool = False,
         save_sources: str | os.PathLike[str] | None = None,
     ) -> None:
-        if isinstance(devices, str):
-            devices = split(devices)
-        elif isinstance(devices, Device | cl.Device | SubDevice):
-            devices = [devices]
-        choices = [d.cl_device if isinstance(d, SubDevice) else d for d in devices or ()]
+        is_one = is_selector(devices) or isinstance(devices, cl.Device | SubDevice)
+        given: Any = [devices] if is_one else devices
+        given = split(devices) if isinstance(devices, str) else given
+        choices = [d.cl_device if isinstance(d, SubDevice) else d for d in given or ()]
         self._sources = save_sources
         self._programs: list[cl.Program] = []
         self._buffers: weakref.WeakSet[cl.Buffer] = weakref.WeakSet()
@@ -152,26 +160,40 @@ class Workspace:
 
     def host_array(
         self,
-        shape: int | Sequence[int],
+        shape: Shape,
         dtype: numpy.typing.DTypeLike = numpy.uint8,
         *,
         device: int = 0,
-        near: str | None = None,
+        near: Selector | None = None,
     ) -> numpy.typing.NDArray[Any]:
-        """A zeroed, page-locked array on the NUMA node of the `device`th device, or of `near`.
+        """A zeroed array on the NUMA node of the `device`th device, or of `near`.
 
-        Its memory is released with its last reference, so it is safe to read after the block.
+        A GPU's driver allocates it, so that it can lock its pages for fast copies. Its memory is
+        released with its last reference, so it is safe to read after the block.
         """
-        size = int(numpy.prod(shape)) * numpy.dtype(dtype).itemsize
-        place = load().device(near) if near else self.devices[device]
+        _ = self.context
+        machine, notices = load_for_binding()
+        nodes = nodes_for(machine, self.devices[device] if near in (None, "") else near, notices)
+        if {n.id for n in machine.numa_nodes if n.cpus} == set(nodes) or not machine.is_live:
+            nodes = ()  # The pages will be there anyway.
+        if self.devices[device].kind == "cpu" and nodes:  # Such a driver would only call malloc.
+            array = fresh_array(machine, shape, dtype, nodes, notices)
+        else:
+            with allocating_on(machine, nodes) if nodes else contextlib.nullcontext():
+                array = self._mapped(dimensions_of(shape), numpy.dtype(dtype), device)
+            gather(array, nodes, notices)  # The driver may have reused pages.
+        warn(notices, 3)
+        return array
+
+    def _mapped(
+        self, shape: tuple[int, ...], dtype: numpy.dtype[Any], device: int
+    ) -> numpy.typing.NDArray[Any]:
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
-        with opencl_errors("allocate page-locked memory"), _allocating_near(place):
+        with opencl_errors("allocate page-locked memory"):
+            size = math.prod(shape) * dtype.itemsize
             buffer = cl.Buffer(self.context, cl.mem_flags.ALLOC_HOST_PTR, size)
-            dimensions = (shape,) if isinstance(shape, int) else tuple(shape)
-            array, _ = cl.enqueue_map_buffer(
-                self.queues[device], buffer, access, 0, dimensions, numpy.dtype(dtype)
-            )
-            array[...] = 0  # a page goes to the node of the thread that first touches it
+            array, _ = cl.enqueue_map_buffer(self.queues[device], buffer, access, 0, shape, dtype)
+            array[...] = 0  # A page goes to the node of the thread that first touches it.
         return cast("numpy.typing.NDArray[Any]", array)
 
     def close(self) -> None:
@@ -212,25 +234,3 @@ def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
         if inherited and not choices:
             os.environ["TOPOMAP_DEVICE"] = inherited
         yield placement
-
-
-@contextlib.contextmanager
-def _allocating_near(place: Device) -> Iterator[None]:
-    """Steer this thread's new pages: by policy and, as containers refuse that, by its CPU."""
-    machine = load(opencl=False)
-    if machine.cpus <= place.cpus or not machine.is_live:
-        yield
-        return
-    cpus = nearest_cpus(place, machine.numa_nodes)
-    # A node keeps its memory when its CPUs are offline.
-    own = [] if place.cpus else [n for n in place.numa_nodes if n in machine.allowed_nodes]
-    before, restore_policy = current_cpus(), policy_restorer()
-    try:
-        with contextlib.suppress(BindError):
-            set_memory_policy("preferred", own or memory_nodes(machine, cpus))
-        with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, before & cpus or cpus)
-        yield
-    finally:
-        os.sched_setaffinity(0, before)
-        restore_policy()

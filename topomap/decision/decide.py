@@ -116,6 +116,8 @@ def _bindings(
         first = bindings[0].placement
         first = first._replace(reason=f"{first.reason}; {request.picked.reason}")
         bindings[0] = bindings[0]._replace(placement=first)
+    if request.role == "thread":
+        return [bindings[0]._replace(variables={}, exported={}, is_thread=True)]
     for rank, binding in enumerate(bindings if request.exports_ranks else ()):
         own = {"LOCAL_RANK": str(rank), "LOCAL_WORLD_SIZE": str(len(bindings))}
         changes, exported = binding.variables | own, {**binding.exported, **own}
@@ -200,6 +202,7 @@ def _shortfalls(seen: Observation, bindings: Sequence[Binding]) -> Iterator[Noti
     if lost := [b.placement.cpus for b in bindings if b.memory and not b.placement.memory_nodes]:
         message = f"no memory policy is set: the node of CPUs {CpuSet().union(*lost)} is not known"
         yield Notice("memory-node-unknown", message)
-    if bindings[0].binds and not seen.sees_threads and not seen.before_start:
+    moves_threads = bindings[0].binds and not bindings[0].is_thread and not seen.before_start
+    if moves_threads and not seen.sees_threads:
         message = "/proc does not list this process, so only Python's own threads are moved"
         yield Notice("threads-unknown", f"{message}; use `topomap run`")

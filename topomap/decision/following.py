@@ -13,6 +13,7 @@ from topomap.decision.request import PER_WORKER, Decision, Observation, Request
 from topomap.decision.situation import find_situation
 from topomap.decision.state import FOLLOW, THREADPOOLCTL, Job
 from topomap.discovery.machine import Machine
+from topomap.model.arguments import plain
 from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import with_defaults
 from topomap.placement.values import Placement
@@ -68,7 +69,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     cpus, names = binding.placement.cpus, binding.placement.devices
     gpus = [name for name in names if name.startswith("gpu:")]
     given: dict[str, Any] = dict(request.options)
-    options = {name: _plain(given[name]) for name in (*PER_WORKER, *_FOR_BOTH)}
+    options = {name: _for_json(given[name]) for name in (*PER_WORKER, *_FOR_BOTH)}
     # The job's CPUs lack the reserved ones already, and "1/l3" would take more from its workers.
     options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
     is_rank = binding.holder and binding.holder.rank
@@ -83,9 +84,9 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     )
 
 
-def _plain(value: object) -> object:
-    """As JSON can hold it."""
-    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else value
+def _for_json(value: Any) -> object:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    return list(map(plain, value)) if is_list else value
 
 
 def _share(machine: Machine, seen: Observation, request: Request, job: Job, gpu: str) -> Placement:

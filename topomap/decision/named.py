@@ -32,7 +32,7 @@ def find_named(machine: Machine, request: Request) -> Named:
     lost, find = 0, targets if request.near else select
     for selector in selectors:
         try:
-            devices += [selector] if isinstance(selector, Device) else find(machine, selector)
+            devices += find(machine, selector)
         except SelectorError:
             if not (doubt and runtime_named(selector)):
                 raise

@@ -11,6 +11,7 @@ from topomap.decision.environment import Environment
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
+from topomap.model.arguments import plain
 from topomap.model.errors import Notices, listing
 from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
 from topomap.placement.memory import with_memory_nodes
@@ -53,7 +54,7 @@ def plan(
     TOPOMAP_OPTIONS, among the machine's variables, has defaults for those that are left out.
     """
     request = Request(options=with_defaults(options, "plan"), memory=memory)
-    return plan_for(machine, workers, request._replace(stated=frozenset(options)))[0]
+    return plan_for(machine, plain(workers), request._replace(stated=frozenset(options)))[0]
 
 
 def plan_for(machine: Machine, workers: int | None, request: Request) -> tuple[Plan, Request]:

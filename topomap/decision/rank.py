@@ -23,7 +23,8 @@ def find_rank(
     if request.job:
         return _with_likely_size(read_rank(seen.env, request.job.launcher) or Rank(0, None), seen)
     me = _stated(seen.env, request, scope.share.launcher if scope.share else {})
-    if not me or (scope.share and _restates(me, scope.share, seen, env)):
+    is_threads_own = request.role == "thread" and request.rank is not None
+    if not me or (scope.share and not is_threads_own and _restates(me, scope.share, seen, env)):
         return None
     if not (launcher := me.launcher):
         return me

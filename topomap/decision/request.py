@@ -5,8 +5,8 @@ from typing import Any, Literal, NamedTuple, cast, get_args
 
 from topomap.decision.launchers import launcher_variables
 from topomap.decision.state import Holder, Job, State, state_variables
+from topomap.model.arguments import Selector
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
 from topomap.model.errors import Notices
 from topomap.placement.options import DEFAULTS, OPTIONS, Options, Policy
 from topomap.placement.values import Picked, Placement
@@ -18,10 +18,11 @@ PER_WORKER = ("gpus_per_worker", "cores_per_worker", "smt", "threads_per_core", 
 
 # Who asks:
 #   process   a process, for itself: `run` and `pin()`
+#   thread    one thread of a process, for itself: `pin(thread=True)`
 #   workers   a process, for the workers that it is about to start: `--workers` and the pool
 #   job       a followed job, whose processes will take shares as they select GPUs
 #   follower  such a process; `near` is what it has selected
-Role = Literal["process", "workers", "job", "follower"]
+Role = Literal["process", "thread", "workers", "job", "follower"]
 
 
 class Observation(NamedTuple):
@@ -46,7 +47,7 @@ class Request(NamedTuple):
     """What the caller asks for."""
 
     role: Role = "process"
-    near: str | Device | Sequence[str | Device] | None = None
+    near: Selector | Sequence[Selector] | None = None
     options: Options = DEFAULTS
     rank: int | None = None  # in place of the launcher's
     size: int | None = None  # the number of ranks, or of workers to start
@@ -90,6 +91,7 @@ class Binding(NamedTuple):
     job_counts: Mapping[str, int] | None = None  # the same, as the followed job began
     had_policy: bool = False  # topomap has set a memory policy before
     is_job: bool = False  # it is a followed job as a whole
+    is_thread: bool = False  # it is for the calling thread alone, and leaves no variables
     unbound: Placement | None = None  # the process's present mask, described
 
     def actual(self, placement: Placement) -> Placement:

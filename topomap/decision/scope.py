@@ -35,6 +35,8 @@ def find_scope(
     """`named` are the devices that the request names."""
     if request.role == "follower" and request.job:
         return _of_job(machine, seen, request.job, env.state.holders)
+    if request.role == "thread":
+        return _of_process(machine, seen, request, env.state.holders)
     options, picked = request.options, request.picked.devices if request.picked else ()
     found = slices_of(machine, picked, bool(options["widen"])) if picked else seen.found
     allowed = machine.source.cgroup_cpus if request.rebind and not picked else found
@@ -62,6 +64,16 @@ def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Hol
         has_isolated=True,
         enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
     )
+
+
+def _of_process(
+    machine: Machine, seen: Observation, request: Request, holders: Sequence[Holder]
+) -> Scope:
+    """A thread divides its process's placement, whether or not that is a share."""
+    scope = Scope(seen.mask & machine.cpus, seen.found, sliced=request.options["slice"])
+    if holders and seen.mask <= holders[0].cpus:
+        return _in_share(machine, scope, holders[0], request)
+    return scope._replace(cpus=machine.source.cgroup_cpus) if request.rebind else scope
 
 
 def _is_place(machine: Machine, seen: Observation, cpus: CpuSet, holders: Sequence[Holder]) -> bool:

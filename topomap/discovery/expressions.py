@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from topomap.discovery.selectors import targets
+from topomap.model.arguments import NumbersOrSelectors, Selector, numbers_or_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import ParseError, SelectorError
@@ -18,35 +19,37 @@ if TYPE_CHECKING:
 _OPERATORS = {"~": operator.sub, "x": operator.and_, "^": operator.xor}
 
 
-def evaluate(machine: Machine, words: Iterable[str]) -> tuple[CpuSet, list[Device]]:
+def evaluate(machine: Machine, words: Iterable[Selector]) -> tuple[CpuSet, list[Device]]:
     """The CPUs, and all that was named."""
     cpus, named = CpuSet(), []
     for word in words:
-        sign = word.strip()[:1].lower() if isinstance(word, str) else ""
+        text = word.strip() if isinstance(word, str) else ""
+        sign = text[:1].lower()
         # An interface's name may start with an x.
         if sign == "x" and any(
-            word.strip().lower() == n.name.lower() for n in machine.hardware.kernel_names
+            text.lower() == n.name.lower() for n in machine.hardware.kernel_names
         ):
             sign = ""
-        found = targets(machine, word.strip()[1:] if sign in _OPERATORS else word)
+        found = targets(machine, text[1:] if sign in _OPERATORS else word)
         near = CpuSet().union(*(nearest_cpus(d, machine.numa_nodes) for d in found))
         cpus = _OPERATORS.get(sign, operator.or_)(cpus, near)
         named += found
     return cpus, named
 
 
-def cpu_set(machine: Machine, given: CpuSet | str | Iterable[int]) -> CpuSet:
+def cpu_set(machine: Machine, given: NumbersOrSelectors) -> CpuSet:
     """For an option that can only mean CPUs: numbers, a list, or the words that `cpus` takes."""
-    if not isinstance(given, str):
-        return CpuSet(given)
+    text = numbers_or_text(given)
+    if not isinstance(text, str):
+        return CpuSet(text)
     try:  # A plain list may hold spaces, and absent CPUs.
-        return CpuSet(given)
+        return CpuSet(text)
     except ParseError as error:
         as_list = error
     try:
-        return evaluate(machine, [_unambiguous(machine, word) for word in given.split()])[0]
+        return evaluate(machine, [_unambiguous(machine, word) for word in text.split()])[0]
     except SelectorError as error:
-        has_words = re.search(r"[^\d,-]", given)
+        has_words = re.search(r"[^\d,-]", text)
         raise ParseError(f"{as_list}, and {error}") if has_words else as_list from None
 
 

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from topomap.discovery.expressions import cpu_set
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import Source, open_live, open_path
-from topomap.model.cpuset import CpuSet
+from topomap.model.arguments import NumbersOrSelectors
 from topomap.model.device import Device
 from topomap.model.drivers import Answer
 from topomap.model.errors import ParseError, SelectorError, quoted
@@ -25,7 +25,7 @@ def load(
     path: str | os.PathLike[str] | None = None,
     *,
     locality: str | os.PathLike[str] | None = None,
-    allowed_cpus: CpuSet | str | Iterable[int] | None = None,
+    allowed_cpus: NumbersOrSelectors | None = None,
     env: Mapping[str, str | None] | None = None,
     opencl: bool = True,
     driver_timeout: float | None = None,
@@ -43,7 +43,7 @@ def load(
 def from_source(
     source: Source,
     locality: str | os.PathLike[str] | None = None,
-    allowed_cpus: CpuSet | str | Iterable[int] | None = None,
+    allowed_cpus: NumbersOrSelectors | None = None,
     env: Mapping[str, str | None] | None = None,
     opencl: bool = True,
     driver_timeout: float | None = None,

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
+import topomap
 from topomap.discovery.bus import Bus
 from topomap.discovery.drivers import Drivers
 from topomap.discovery.expressions import evaluate
@@ -15,6 +16,7 @@ from topomap.discovery.selectors import select, targets
 from topomap.discovery.source import Source
 from topomap.discovery.warnings import warnings_so_far
 from topomap.model.address import PciAddress
+from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notice, SelectorError, listing, quoted
@@ -105,18 +107,18 @@ class Machine:
         """GPUs, each before its partitions; accelerators; then other OpenCL devices."""
         return self.inventory.full.devices
 
-    def device(self, selector: str) -> Device:
+    def device(self, selector: Selector) -> Device:
         """What a selector names: `gpu:0`, `cuda:1`, `opencl0d0`, `41:00.0`, `eth0`, `numa:1`."""
         if len(found := targets(self, selector)) > 1:
             names = listing([device.name for device in found], 3)
-            raise SelectorError(f"{quoted(selector)} names {names}, where one is wanted")
+            raise SelectorError(f"{quoted(as_text(selector))} names {names}, where one is wanted")
         return found[0]
 
-    def select(self, selectors: str) -> tuple[Device, ...]:
+    def select(self, selectors: Selector) -> tuple[Device, ...]:
         """Each thing in a range or a list: `gpu:4-7`, `numa:all`, `l3:all.core:0`, `eth0,ib0`."""
         return tuple(select(self, selectors))
 
-    def cpus_near(self, *selectors: str, smt: bool = True) -> CpuSet:
+    def cpus_near(self, *selectors: Selector, smt: bool = True) -> CpuSet:
         """The CPUs near the selectors, allowed or not. `~core:0` removes and `xnuma:1` intersects.
 
         `smt=False` keeps the first of each core.
@@ -124,16 +126,16 @@ class Machine:
         cpus = evaluate(self, selectors)[0]
         return cpus if smt else CpuSet(own.first for core in self.cores if (own := core & cpus))
 
-    def devices_near(self, *selectors: str) -> tuple[Device, ...]:
+    def devices_near(self, *selectors: Selector) -> tuple[Device, ...]:
         """The devices that are known to be near any of those CPUs."""
         cpus = self.cpus_near(*selectors)
         return tuple(d for d in self.devices if d.locality != "unknown" and d.cpus & cpus)
 
-    def link(self, selector: str | PciAddress) -> Link:
+    def link(self, selector: Selector) -> Link:
         """A device's PCIe link, read now. A suspended device is left asleep."""
         address = selector if isinstance(selector, PciAddress) else self.device(selector).pci
         if address is None:
-            raise SelectorError(f"'{selector}' is not a PCI device, so it has no link")
+            raise SelectorError(f"'{as_text(selector)}' is not a PCI device, so it has no link")
         return self.hardware.link(address)
 
     @cached_property
@@ -155,6 +157,10 @@ class Machine:
         """What is wrong or uncertain. This reads the CPUs, nodes and PCI tree, to check them."""
         _ = self.cores, self.numa_nodes, self.pci, self.gpus
         return tuple(warnings_so_far(self))
+
+    def _repr_svg_(self) -> str:
+        """For notebooks."""
+        return str(topomap.svg(self))
 
     def __repr__(self) -> str:
         return f"<Machine, {'live' if self.is_live else 'recorded'}, CPUs {self.cpus}>"

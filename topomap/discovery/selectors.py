@@ -20,6 +20,7 @@ from topomap.discovery.names import (
 )
 from topomap.discovery.ranges import expand
 from topomap.model.address import as_address
+from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import (
@@ -39,10 +40,12 @@ _HWLOC_WORDS = {"numanode:": "numa:", "node:": "numa:", "socket:": "package:", "
 _MASK = r"0x[0-9a-fx,\s]*"
 
 
-def select(machine: Machine, selectors: str, *, cpu_lists: bool = False) -> list[Device]:
+def select(machine: Machine, selectors: Selector, *, cpu_lists: bool = False) -> list[Device]:
     """All that a comma-separated list names, in its order. `cpu_lists` lets 0-7 and 0xff in."""
-    if not isinstance(selectors, str):
-        raise SelectorError(f"a selector is a string such as 'cuda:0', not {selectors!r}")
+    if not isinstance(selectors, str):  # An object is one thing, even if it is several CPUs.
+        return (
+            [selectors] if isinstance(selectors, Device) else targets(machine, as_text(selectors))
+        )
     found: list[Device] = []
     for selector in split(selectors) or [selectors]:
         try:
@@ -54,7 +57,7 @@ def select(machine: Machine, selectors: str, *, cpu_lists: bool = False) -> list
     return found
 
 
-def targets(machine: Machine, selector: str) -> list[Device]:
+def targets(machine: Machine, selector: Selector) -> list[Device]:
     """What to be near: as `select`, but regions, such as the four of core:0-3, become one."""
     found = list(dict.fromkeys(select(machine, selector, cpu_lists=True)))
     if len(found) == 1 or any(d.kind != "region" or d.locality == "unknown" for d in found):
@@ -84,7 +87,7 @@ def split(selectors: str) -> list[str]:
     return [",".join(parts) for parts in items]
 
 
-def runtime_named(selector: str | Device) -> str:
+def runtime_named(selector: Selector) -> str:
     """The prefix of a selector such as cuda:1, if it goes by a runtime's numbers."""
     match = isinstance(selector, str) and re.match(
         r"\s*([a-z]+)\s*:\s*(\d|all|odd|even)", selector.lower()

@@ -22,6 +22,9 @@ RECORDING_MARK = "proc/topomap-recording"
 
 # Binding exports the mask that it found and the one that it applied.
 FOUND_CPUS, APPLIED_CPUS = "TOPOMAP_FOUND_CPUS", "TOPOMAP_APPLIED_CPUS"
+# Each mask that a single thread was given, and the process's at the time. It goes by mask, since
+# the threads that a bound thread starts inherit that.
+THREAD_MASKS: dict[CpuSet, CpuSet] = {}
 
 
 class Source(NamedTuple):
@@ -61,6 +64,11 @@ def current_cpus() -> CpuSet:
     return CpuSet(range(os.cpu_count() or 1))
 
 
+def process_cpus() -> CpuSet:
+    """The same or, if topomap gave that to a single thread, the process's."""
+    return THREAD_MASKS.get(mask := current_cpus(), mask)
+
+
 def starting_cpus(
     mask: CpuSet, env: Mapping[str, str], cgroup: Callable[[], CpuSet | None]
 ) -> CpuSet:
@@ -76,7 +84,7 @@ def starting_cpus(
 
 
 def open_live() -> Source:
-    files, env, mask = Files(LiveRoot()), dict(os.environ), current_cpus()
+    files, env, mask = Files(LiveRoot()), dict(os.environ), process_cpus()
     hardware = SysfsHardware(files, gpu_memory_nodes, running_on=mask)
     cpus = starting_cpus(mask, env, lambda: hardware.cgroup.cpus)
     nodes = read_status(files.about("cpus"))[1]

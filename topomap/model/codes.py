@@ -55,6 +55,7 @@ FAILS_STRICT = {
     # Binding
     "bind-failed": FAULT,
     "bind-narrowed": FAULT,
+    "blocks-overlap": ADVICE,
     "log-unwritable": ADVICE,
     "memory-policy": FAULT,
     "pool-oversized": ADVICE,

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Set
 from itertools import chain, starmap
+from typing import Any
 
 from topomap.model.errors import ParseError, quoted
 
@@ -14,8 +16,8 @@ _RANGE = re.compile(r"(\d{1,18})\s*-\s*(\d{1,18})(?::(\d{1,18})(?:/(\d{1,18}))?)
 _WORD = re.compile(r"(?:0x)?([0-9a-f]*)")
 
 
-class CpuSet:
-    """An immutable set of the kernel's CPU numbers.
+class CpuSet(Set[int]):
+    """An immutable set of the kernel's CPU numbers. It equals, and mixes with, Python's own sets.
 
     >>> near = CpuSet("0-3,8")
     >>> near & CpuSet([3, 4, 8])
@@ -24,8 +26,9 @@ class CpuSet:
     ('0000010f', 5, True)
     """
 
-    __slots__ = ("_bits",)
+    __slots__ = ("_bits", "_hashed")
     _bits: int
+    _hashed: int  # set on first use
 
     def __init__(self, cpus: str | Iterable[int] = ()) -> None:
         """Take CPU numbers, or a list such as `0-3,8`, `0-10:2` or `0-63:2/8`."""
@@ -81,39 +84,53 @@ class CpuSet:
             raise ValueError("an empty CPU set has no first CPU")
         return (self._bits & -self._bits).bit_length() - 1
 
-    def union(self, *others: CpuSet) -> CpuSet:
+    def union(self, *others: Iterable[int]) -> CpuSet:
         bits = self._bits
         for other in others:
-            bits |= other._bits
+            bits |= (other if isinstance(other, CpuSet) else CpuSet(other))._bits
         return _of(bits)
 
-    def isdisjoint(self, other: CpuSet) -> bool:
-        return not self._bits & other._bits
+    def isdisjoint(self, other: Iterable[Any]) -> bool:
+        return not self._bits & self._bits_among(other)
 
-    def __or__(self, other: CpuSet) -> CpuSet:
-        return _of(self._bits | other._bits)
+    def __or__(self, other: Set[int]) -> CpuSet:  # type: ignore[override]
+        return self.union(other) if _is_set(other) else NotImplemented
 
-    def __and__(self, other: CpuSet) -> CpuSet:
-        return _of(self._bits & other._bits)
+    def __and__(self, other: Set[Any]) -> CpuSet:
+        return _of(self._bits & self._bits_among(other)) if _is_set(other) else NotImplemented
 
-    def __sub__(self, other: CpuSet) -> CpuSet:
-        return _of(self._bits & ~other._bits)
+    def __sub__(self, other: Set[Any]) -> CpuSet:
+        return _of(self._bits & ~self._bits_among(other)) if _is_set(other) else NotImplemented
 
-    def __xor__(self, other: CpuSet) -> CpuSet:
-        return _of(self._bits ^ other._bits)
+    def __xor__(self, other: Set[int]) -> CpuSet:  # type: ignore[override]
+        return _of(self._bits ^ CpuSet(other)._bits) if _is_set(other) else NotImplemented
 
-    def __le__(self, other: CpuSet) -> bool:
-        return self._bits & other._bits == self._bits
+    def __rsub__(self, other: Set[int]) -> CpuSet:
+        return CpuSet(other) - self if _is_set(other) else NotImplemented
 
-    def __lt__(self, other: CpuSet) -> bool:
-        return self <= other and self != other
+    __ror__, __rand__, __rxor__ = __or__, __and__, __xor__  # type: ignore[assignment]
+
+    def __le__(self, other: Set[Any]) -> bool:
+        return not self._bits & ~self._bits_among(other) if _is_set(other) else NotImplemented
+
+    def __ge__(self, other: Set[Any]) -> bool:
+        return other <= self if isinstance(other, CpuSet) else super().__ge__(other)
 
     def __eq__(self, other: object) -> bool:
-        return self._bits == other._bits if isinstance(other, CpuSet) else NotImplemented
+        return self._bits == other._bits if isinstance(other, CpuSet) else super().__eq__(other)
 
     def __hash__(self) -> int:
-        # An int's own hash repeats every 61 bits, which would make cores collide.
-        return hash((self._bits, self._bits.bit_length()))
+        try:
+            return self._hashed
+        except AttributeError:
+            self._hashed = hash(frozenset(self))
+            return self._hashed
+
+    def _bits_among(self, other: Iterable[Any]) -> int:
+        """Leaves out what is not ours, since another set may hold things that are no CPUs."""
+        return (
+            other if isinstance(other, CpuSet) else CpuSet(filter(self.__contains__, other))
+        )._bits
 
     def __bool__(self) -> bool:
         return bool(self._bits)
@@ -122,7 +139,10 @@ class CpuSet:
         return self._bits.bit_count()
 
     def __contains__(self, cpu: object) -> bool:
-        return isinstance(cpu, int) and cpu >= 0 and bool(self._bits >> cpu & 1)
+        try:
+            return bool(self._bits >> operator.index(cpu) & 1)  # type: ignore[arg-type]
+        except (TypeError, ValueError):  # It is no whole number, or is negative.
+            return False
 
     def __iter__(self) -> Iterator[int]:
         if self._bits.bit_count() > 8:
@@ -151,6 +171,10 @@ class CpuSet:
             yield start + zeros, start + zeros + ones
             bits >>= ones
             start += zeros + ones
+
+
+def _is_set(other: object) -> bool:
+    return isinstance(other, (CpuSet, Set))  # The first is much the quicker test.
 
 
 def _of(bits: int) -> CpuSet:

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
-from typing import Literal
+from typing import Any, Literal
 
 from topomap.discovery.machine import Machine
 from topomap.discovery.selectors import split
+from topomap.model.arguments import Selector, is_selector
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import PlanError
@@ -15,8 +16,8 @@ Gpus = tuple[Device, ...]  # one worker's devices
 Each = int | Literal["auto"]  # how many each worker gets
 
 
-def selectors_in(devices: str | Device | Sequence[str | Device]) -> list[str | Device]:
-    given = [devices] if isinstance(devices, str | Device) else devices
+def selectors_in(devices: Selector | Sequence[Selector]) -> list[Selector]:
+    given: Any = [devices] if is_selector(devices) else devices
     return [item for each in given for item in (split(each) if isinstance(each, str) else [each])]
 
 
@@ -25,8 +26,7 @@ def chosen_devices(machine: Machine, options: Options) -> Gpus:
         return machine.catalog.visible
     if not (selectors := selectors_in(options["devices"])):
         raise PlanError("the list of devices is empty")
-    found = ([each] if isinstance(each, Device) else machine.select(each) for each in selectors)
-    return tuple(device for devices in found for device in devices)
+    return tuple(device for each in selectors for device in machine.select(each))
 
 
 def assign_gpus(

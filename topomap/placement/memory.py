@@ -7,10 +7,14 @@ from functools import cache
 from topomap.discovery.machine import Machine
 from topomap.discovery.names import NoMatch
 from topomap.discovery.ranges import parse_indices
-from topomap.discovery.selectors import split
+from topomap.discovery.selectors import split, targets
+from topomap.discovery.warnings import warnings_for
+from topomap.model.arguments import NumbersOrSelectors, as_text, numbers_or_text
 from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import Notices, PlanError, SelectorError, quoted
-from topomap.model.parts import NumaNode, memory_home, nearest, nodes_of
+from topomap.model.parts import NumaNode, cpus_near, memory_home, nearest, nodes_of
+from topomap.placement.mapping import selectors_in
 from topomap.placement.values import Placement
 
 
@@ -46,11 +50,12 @@ def memory_beside(machine: Machine, cpus: CpuSet) -> list[NumaNode]:
 def with_memory_nodes(
     machine: Machine,
     placements: Iterable[Placement],
-    given: str | Iterable[int] | None,
+    given: NumbersOrSelectors | None,
     notices: Notices,
 ) -> list[Placement]:
     """With nothing given, a target such as numa:8, which has only memory, names itself."""
-    text = given if isinstance(given, str | None) else ",".join(map(str, given))
+    value = None if given is None else numbers_or_text(given)
+    text = value if isinstance(value, str | None) else ",".join(map(str, value))
     bare = CpuSet(n.id for n in machine.numa_nodes if not n.cpus and n.memory_kind != "none")
 
     @cache
@@ -64,10 +69,7 @@ def with_memory_nodes(
             wanted = {each for node in nodes for each in _fastest(machine, node.cpus, notices)}
         else:
             wanted = _named(machine, text)
-        if denied := CpuSet(wanted.difference(machine.allowed_nodes)):
-            message = f"the cpuset does not allow memory on node {denied}"
-            notices.add("memory-policy", f"{message}, only on {CpuSet(machine.allowed_nodes)}")
-        return tuple(sorted(wanted.intersection(machine.allowed_nodes)))
+        return _allowed(machine, wanted, notices)
 
     return [
         each._replace(
@@ -76,6 +78,35 @@ def with_memory_nodes(
         )
         for each in placements
     ]
+
+
+def nodes_near(
+    machine: Machine, selectors: Iterable[str | Device], notices: Notices
+) -> tuple[int, ...]:
+    """For memory that is to be near some things. A node means its own memory, if it has any."""
+    nodes = machine.numa_nodes
+    devices, homes = list[Device](), set[int]()
+    for selector in selectors_in(list(selectors)):
+        devices += (found := targets(machine, selector))
+        text = re.sub(r"\s", "", as_text(selector).lower())
+        # A selector for a node without CPUs stands for the nearest CPUs, and so for their node.
+        if match := re.fullmatch(r"(?:numa|node|numanode):([0-9,-]+)", text):
+            homes.update(n.id for n in nodes for each in parse_indices(match[1])[0] if n.id in each)
+        else:
+            homes.update(node for device in found for node in device.numa_nodes)
+    notices.extend(n for n in warnings_for(machine, devices) if n.code != "node-without-cpus")
+    empty = [node for node in nodes if node.id in homes and node.memory_kind == "none"]
+    for node in empty:
+        homes = homes - {node.id} | set(memory_nodes(machine, cpus_near(node, nodes)))
+    cpus = CpuSet().union(*(nearest_cpus(device, nodes) for device in devices))
+    return _allowed(machine, homes, notices) or memory_nodes(machine, cpus)
+
+
+def _allowed(machine: Machine, wanted: set[int], notices: Notices) -> tuple[int, ...]:
+    if denied := CpuSet(wanted.difference(machine.allowed_nodes)):
+        message = f"the cpuset does not allow memory on node {denied}"
+        notices.add("memory-policy", f"{message}, only on {CpuSet(machine.allowed_nodes)}")
+    return tuple(sorted(wanted.intersection(machine.allowed_nodes)))
 
 
 def _named(machine: Machine, text: str) -> set[int]:

@@ -1,10 +1,9 @@
 """The planner's options. One table gives each keyword with its type, its default and its flag."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
 
-from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
+from topomap.model.arguments import NumbersOrSelectors, Selector, numbers_or_text, plain
 from topomap.model.errors import PlanError
 
 Policy = Literal["preferred", "bind", "interleave"]
@@ -27,7 +26,7 @@ class Option(NamedTuple):
 
 class Options(TypedDict, total=False):
     devices: Annotated[
-        str | Device | Sequence[str | Device] | None,
+        Selector | Sequence[Selector] | None,
         Option(None, "--devices SELECTOR,...", "default: the visible GPUs"),
     ]
     pick: Annotated[
@@ -53,7 +52,7 @@ class Options(TypedDict, total=False):
         Option(None, "--widen package", "also divide each package's idle cores", ("package",)),
     ]
     reserve: Annotated[
-        CpuSet | str | Iterable[int] | None,
+        NumbersOrSelectors | None,
         Option(None, "--reserve CPUS|N/LEVEL", _RESERVE),
     ]
     p_cores: Annotated[bool, Option(False, "--p-cores", "leave out a hybrid processor's E cores")]
@@ -62,7 +61,8 @@ class Options(TypedDict, total=False):
     ]
     isolated: Annotated[bool, Option(False, "--isolated", "use isolated CPUs too")]
     memory_nodes: Annotated[
-        str | Iterable[int] | None, Option(None, "--memory-nodes SELECTOR|fast", _MEMORY_NODES)
+        NumbersOrSelectors | None,
+        Option(None, "--memory-nodes SELECTOR|fast", _MEMORY_NODES),
     ]
     omp: Annotated[bool, Option(False, "--omp", "give each OpenMP thread a core of its own")]
     nic: Annotated[bool, Option(False, "--nic", _NIC)]
@@ -85,7 +85,8 @@ def with_defaults(given: Mapping[str, Any], caller: str) -> Options:
         raise TypeError(f"{caller}() got an unexpected keyword argument '{keyword}'")
     # An iterator could be read only once.
     lists = {name: tuple(value) for name, value in given.items() if isinstance(value, Iterator)}
-    options = {**DEFAULTS, **given, **lists}
+    options = {**DEFAULTS, **{name: plain(value) for name, value in given.items()}, **lists}
+    options |= {name: numbers_or_text(options[name]) for name in ("reserve", "memory_nodes")}
     for keyword, option in OPTIONS.items():
         value, takes_count = options[keyword], option.flag.endswith("N|auto")
         if (

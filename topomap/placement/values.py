@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+import topomap
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
@@ -50,6 +51,10 @@ class Plan(tuple[Placement, ...]):
     machine: Machine
     warnings: tuple[Notice, ...] = ()  # what is wrong or uncertain about this plan
     env: tuple[dict[str, str], ...] = ()  # by rank: the variables that `omp` asks for
+
+    def _repr_svg_(self) -> str:
+        """For notebooks."""
+        return str(topomap.svg(self))
 
     def __reduce__(self) -> tuple[type, tuple[list[Placement]]]:
         return tuple, (list(self),)  # the machine stays behind

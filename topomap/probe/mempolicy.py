@@ -8,17 +8,20 @@ from collections.abc import Iterable
 
 from topomap.sysfs.tree import os_error
 
-PREFERRED, BIND, INTERLEAVE, PREFERRED_MANY = 1, 2, 3, 5
+PREFERRED, BIND, INTERLEAVE, LOCAL, PREFERRED_MANY = 1, 2, 3, 4, 5
+NAMES = {0: None, BIND: "bind", INTERLEAVE: "interleave", LOCAL: "local"}
+NAMES |= dict.fromkeys((PREFERRED, PREFERRED_MANY), "preferred")
 
-_GENERIC = {"set_mempolicy": 237, "get_mempolicy": 236, "migrate_pages": 238}
-_POWER = {"set_mempolicy": 261, "get_mempolicy": 260, "migrate_pages": 258}
-SYSCALLS = {
-    "x86_64": {"set_mempolicy": 238, "get_mempolicy": 239, "migrate_pages": 256},
+_CALLS = ("mbind", "set_mempolicy", "get_mempolicy", "migrate_pages", "move_pages")
+_GENERIC, _POWER = (235, 237, 236, 238, 239), (259, 261, 260, 258, 301)
+_NUMBERS = {
+    "x86_64": (237, 238, 239, 256, 279),
     "aarch64": _GENERIC,
     "riscv64": _GENERIC,
     "ppc64le": _POWER,
     "ppc64": _POWER,
 }
+SYSCALLS = {name: dict(zip(_CALLS, numbers, strict=True)) for name, numbers in _NUMBERS.items()}
 
 _NODES = 1024  # the most that Linux can be built for
 _Mask = ctypes.c_uint64 * (_NODES // 64)
@@ -39,6 +42,16 @@ def set_policy(mode: int, nodes: Iterable[int]) -> None:
 def migrate_pages(pid: int, sources: Iterable[int], targets: Iterable[int]) -> int:
     """Move a process's pages. Returns how many could not be moved."""
     return _call("migrate_pages", pid, _MAXNODE, _mask(sources), _mask(targets))
+
+
+def mbind(addresses: range, mode: int, nodes: Iterable[int]) -> None:
+    """Set the policy of a mapping's future pages."""
+    _call("mbind", addresses.start, len(addresses), mode, _mask(nodes), _MAXNODE, 0)
+
+
+def move_pages(count: int, pages: int, nodes: int, status: int) -> None:
+    """For this process. The last three are the addresses of arrays; with no `nodes`, it looks."""
+    _call("move_pages", 0, count, pages, nodes, status, 0)
 
 
 def _mask(nodes: Iterable[int]) -> ctypes.Array[ctypes.c_uint64]:

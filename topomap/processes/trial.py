@@ -15,6 +15,7 @@ from typing import NamedTuple
 from topomap.binding.launch import find_program
 from topomap.binding.log import LOG
 from topomap.decision.defaults import VARIABLE, read_defaults
+from topomap.model.arguments import plain
 from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
 from topomap.processes.paired import Comparison, order
 from topomap.processes.timing import Run, run_once
@@ -57,7 +58,7 @@ def trial(
     tries            options such as "--no-smt", each for a further arm
     progress         is called with a line of text before the first run, and after each
     """
-    words = _words(command)
+    words, rounds = _words(command), plain(rounds)
     _check(words, rounds, metric, lower_is_better)
     names = ["unpinned", "pinned", *_tries([tries] if isinstance(tries, str) else tries)]
     results = [Results(name, [], set()) for name in names]

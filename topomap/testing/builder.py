@@ -9,6 +9,7 @@ from pathlib import Path
 from topomap.discovery.load import from_source
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import open_tree
+from topomap.model.arguments import plain
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.tree import MemoryTree
 from topomap.testing.devices import add_devices
@@ -100,6 +101,7 @@ def build(
         raise ValueError(f"vendor is one of {', '.join(MAKES)}, not {vendor!r}")
     tree = MemoryTree()
     nodes = add_processors(tree, *counts)
+    gpus = plain(gpus)
     homes = [n * len(nodes) // gpus for n in range(gpus)] if isinstance(gpus, int) else list(gpus)
     if not set(homes) <= set(range(len(nodes))):
         raise ValueError(f"the nodes of GPUs must be from 0 to {len(nodes) - 1}")

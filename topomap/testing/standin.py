@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 from unittest import mock
@@ -24,32 +25,61 @@ _OWN = ("TOPOMAP_LOCALITY", "TOPOMAP_DISABLE", "TOPOMAP_LOG", "TOPOMAP_OPTIONS")
 _SETTINGS = (*_OWN, "NCCL_TOPO_FILE", *NIC_VARIABLES)
 
 
+class Noted(Placement):
+    """A placement that would have been applied. It equals the plain one."""
+
+    thread: bool = False  # It was for one thread, and not the whole process.
+    policy: str | None = None  # the memory policy, for its `memory_nodes`
+
+
 class _Recorder(Applier):
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
+        self.threads: dict[threading.Thread, Placement | None] = {}
         self.found: dict[str, str | None] = {}  # the variables that it has changed, as they were
 
     def check(self, machine: Machine) -> None:
         pass
 
-    def bind(self, placement: Placement, notices: Notices) -> Placement:
-        self.placements.append(placement._replace(applied=True))
-        return self.placements[-1]
+    def bind(self, placement: Placement, notices: Notices, thread: bool = False) -> Placement:
+        self.placements.append(noted := Noted(*placement._replace(applied=True)))
+        noted.thread = thread
+        # A binding of the process moves every thread.
+        self.threads = {**self.threads, threading.current_thread(): noted} if thread else {}
+        return noted
+
+    def of_thread(self) -> Placement | None:
+        return self.threads.get(threading.current_thread())
 
     def set_policy(self, policy: str, placement: Placement, notices: Notices) -> bool:
+        if isinstance(placement, Noted):
+            placement.policy = policy
         return True
 
     def export(self, changes: Mapping[str, str | None]) -> None:
         self.found |= {name: os.environ.get(name) for name in changes.keys() - self.found}
         change_environment(changes)
 
-    def pools(self) -> None:
+    def pools(self, thread: bool = False) -> None:
         return None
 
     def save_masks(self) -> Callable[[], None]:
+        return functools.partial(setattr, self, "threads", self.threads)
+
+    def save_thread(self) -> Callable[[], bool]:
+        own = {threading.current_thread(): self.of_thread()}
+
+        def restore() -> bool:
+            self.threads = self.threads | own
+            return True
+
+        return restore
+
+    def save_policy(self) -> Callable[[], None]:
         return lambda: None
 
-    save_policy = save_masks
+    def __reduce__(self) -> tuple[type, tuple[list[Placement]]]:
+        return _Recorder, ([],)  # A pool's workers start with nothing noted.
 
 
 @contextlib.contextmanager
@@ -59,8 +89,9 @@ def stand_in(
 ) -> Iterator[list[Placement]]:
     """Within the block, `topomap.load()` gives `machine` and bindings are noted, not applied.
 
-    Yields the noted placements, in `bindings` if given. The variables that choose GPUs and ranks
-    start as the machine's own; those set within the block count.
+    Yields the noted placements, in `bindings` if given. Each also has `thread` and `policy`.
+    The variables that choose GPUs and ranks start as the machine's own; those set within the
+    block count.
     """
     if isinstance(machine, BuiltMachine):
         machine = machine.load()
