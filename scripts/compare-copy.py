@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Sets `topomap bench` beside a plain pyopencl copy of 256 MiB, on the first OpenCL GPU."""
+"""Sets `topomap bench` and `Workspace.host_array` beside plain pyopencl, on the first OpenCL GPU."""
 
 import json
 import statistics
@@ -9,6 +9,8 @@ import time
 
 import numpy
 import pyopencl as cl
+
+import topomap
 
 SIZE = 256 << 20
 
@@ -20,7 +22,7 @@ host, _ = cl.enqueue_map_buffer(queue, locked, cl.map_flags.WRITE, 0, (SIZE,), n
 remote = cl.Buffer(context, cl.mem_flags.READ_WRITE, SIZE)
 
 
-def speed(target, source):
+def speed(target, source, queue=queue):
     start = time.perf_counter()
     cl.enqueue_copy(queue, target, source)
     return SIZE / (time.perf_counter() - start) / 1e9
@@ -32,3 +34,12 @@ for metric, ends in (("to_device_locked", (remote, host)), ("to_host_locked", (h
     plain = statistics.median(speed(*ends) for _ in range(21))
     ours = max(node[metric]["median"] for node in nodes)
     print(f"{metric}: bench {ours:.1f} GB/s, plain {plain:.1f} GB/s, {ours / plain:.0%}")
+
+with topomap.Workspace(gpu) as space:
+    own = space.buffer(SIZE), space.host_array(SIZE)
+    for name, way in (("to the device", 1), ("to the host", -1)):
+        rounds = [
+            (speed(*own[::way], space.queue), speed(*(remote, host)[::way])) for _ in range(21)
+        ]
+        ours, plain = map(statistics.median, zip(*rounds, strict=True))
+        print(f"{name}: host_array {ours:.1f} GB/s, plain {plain:.1f} GB/s, {ours / plain:.0%}")

@@ -9,6 +9,7 @@ from pathlib import Path
 import topomap
 import topomap.testing
 from tests.helpers import FIXTURES, SERVER
+from topomap.binding.observe import KernelBinding
 from topomap.binding.pin import PinOptions
 from topomap.cli import watch
 from topomap.cli.main import COMMANDS, parser_of
@@ -17,8 +18,9 @@ from topomap.model.errors import Notice
 from topomap.model.parts import Cache, Link, NumaNode, PciDevice
 from topomap.processes.trial import Trial
 from topomap.processes.verdict import Arm
+from topomap.testing.standin import Noted
 
-RETURNED = (Arm, Trial, Cache, Link, Notice, NumaNode, OpenCLName, PciDevice)
+RETURNED = (Arm, Trial, Cache, KernelBinding, Noted, Link, Notice, NumaNode, OpenCLName, PciDevice)
 INTERNAL = ("as_json", "nearby", "is_bridge", "is_network", "slot")
 # A machine's members from this one on serve topomap's own modules.
 MACHINE = list(vars(topomap.Machine))

@@ -1,6 +1,7 @@
 """Tests that run as root inside scripts/numa-guest. They change the machine."""
 
 import contextlib
+import ctypes
 import json
 import mmap
 import os
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -424,19 +426,92 @@ def test_the_watch_command_sees_a_gpu_go_and_come_back_at_once():
         watch.terminate()
 
 
+def nodes_in_proc(array):
+    """The nodes of the mapping that holds an array, by the kernel's own account."""
+    lines = Path("/proc/self/numa_maps").read_text().splitlines()
+    line = [line for line in lines if int(line.split()[0], 16) <= array.ctypes.data][-1]
+    return {int(node) for node in re.findall(r" N(\d+)=", line)}
+
+
+def drop_caches():
+    Path("/proc/sys/vm/drop_caches").write_text("1")  # A full node would send pages elsewhere.
+
+
+@pytest.mark.filterwarnings("error")
+def test_each_thread_has_its_own_mask_policy_and_array():
+    both = threading.Barrier(2)
+
+    def work(gpu):
+        with topomap.pinned(gpu, thread=True, memory="bind"):
+            array = topomap.host_array(4 << 20)
+            both.wait()
+            status = Path("/proc/thread-self/status").read_text()
+            found = (
+                re.search(r"Cpus_allowed_list:\s(.*)", status)[1],
+                *topomap.current_binding()[2:],
+            )
+            both.wait()
+        return *found, nodes_in_proc(array), topomap.current_binding().policy
+
+    drop_caches()
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(work, ["gpu:0", "gpu:1"])) == [
+            ("0-7", "bind", (0,), {0}, None),
+            ("8-15", "bind", (1,), {1}, None),
+        ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_arrays_are_made_on_a_node_and_moved_to_another():
+    drop_caches()
+    for near, node in (("gpu:1", 1), ("numa:2", 2), ("node:2", 2), ("cpu:0", 0)):
+        array = topomap.host_array(6 << 20, near=near)
+        assert (nodes_in_proc(array), topomap.memory_location(array)) == ({node}, {node: 6 << 20})
+    array += 7
+    for node in reversed(topomap.load(opencl=False).numa_nodes):
+        assert topomap.move_memory(array, node) == {node.id: 6 << 20}
+        assert nodes_in_proc(array) == {node.id} and array.min() == 7
+    assert set(topomap.move_memory(array, "numa:1-2")) == nodes_in_proc(array) == {1, 2}
+
+
+def test_pages_that_cannot_be_moved_are_counted():
+    array, (reader, writer) = topomap.host_array(6 << 20, near="numa:0"), os.pipe()
+    # A pipe that has been given a page holds it, as a driver does.
+    vector = (ctypes.c_size_t * 2)(array.ctypes.data + (3 << 20), mmap.PAGESIZE)
+    assert ctypes.CDLL(None).vmsplice(writer, vector, 1, 0) == mmap.PAGESIZE
+    with pytest.warns(topomap.TopomapWarning, match="bytes are on node 0, and not on 1: a driver"):
+        found = topomap.move_memory(array, "gpu:1")
+    assert 0 < found[0] <= 2 << 20 and found[0] + found[1] == 6 << 20
+    os.close(reader), os.close(writer)
+
+
 HOST_ARRAY = """
-import json, os, topomap
+import json, os, re, sys, warnings, numpy, topomap
+def nodes(array):
+    lines = open("/proc/self/numa_maps").read().splitlines()
+    line = [line for line in lines if int(line.split()[0], 16) <= array.ctypes.data][-1]
+    return int(re.search(r" N1=(\\d+)|$", line)[1] or 0) >= 1024, " N2=1024" in line
 with topomap.pinned("gpu:0"), topomap.Workspace("opencl:cpu") as space:
-    array = space.host_array(96 << 20, near="gpu:1")
-    print(json.dumps([open("/proc/self/numa_maps").read(), sorted(os.sched_getaffinity(0))]))
+    for _ in range(4):  # These leave malloc with touched pages of node 0 to reuse.
+        numpy.ones(16 << 20, "u1")
+    with warnings.catch_warnings(record=True) as said:
+        near, bare = (space.host_array(4 << 20, near=each) for each in ("gpu:1", "numa:2"))
+    found = nodes(near)[0], nodes(bare)[1], " ".join(str(each.message) for each in said)
+    print(json.dumps([*found, sorted(os.sched_getaffinity(0))]))
 """
 
 
 @pytest.mark.parametrize("state", [contextlib.nullcontext, second_socket_offline])
-def test_a_host_array_is_on_the_devices_node(state):
-    Path("/proc/sys/vm/drop_caches").write_text("1")  # a full node would send pages elsewhere
+def test_a_workspaces_array_is_on_the_devices_node(state):
+    drop_caches()
     with state():
-        maps, cpus = python(HOST_ARRAY)
-    # The kernel may have merged the array's mapping with a neighbour on node 0.
-    pages = max(map(int, re.findall(r" default anon=.* N1=(\d+)", maps)))
-    assert (pages * mmap.PAGESIZE >= 96 << 20, cpus) == (True, list(range(8)))
+        near, bare, said, cpus = python(HOST_ARRAY)
+    assert (near, bare, cpus) == (True, True, list(range(8))) and "bytes" not in said
+
+
+def test_so_it_is_by_first_touch_where_the_kernels_calls_are_refused():
+    drop_caches()
+    docker = Path(os.environ["DRIVERS"], "no-mempolicy")
+    near, bare, said, cpus = json.loads(shell(docker, sys.executable, "-c", HOST_ARRAY).stdout)
+    assert (near, bare, cpus) == (True, False, list(range(8)))
+    assert said.count("first touch") == 2 and "cannot reach node 2" in said

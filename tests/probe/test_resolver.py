@@ -203,6 +203,7 @@ def nvmlDeviceGetHandleByIndex(index): return ["13", "14", "23"][index]
 def nvmlDeviceGetPciInfo(gpu): return Info(busId=f"00000000:{gpu}:00.0")
 def nvmlDeviceGetNvLinkState(gpu, link): return gpu != "23" and link < 3
 def nvmlDeviceGetNvLinkRemotePciInfo(gpu, link): return nvmlDeviceGetPciInfo(str(27 - int(gpu)))
+def nvmlDeviceGetMemoryInfo(gpu): return Info(total=int(gpu) << 30)
 def __getattr__(name):
     def unsupported(*arguments): raise NVMLError
     return unsupported
@@ -216,3 +217,4 @@ def test_nvlinks_come_from_nvml(tmp_path, monkeypatch):
     source = source._replace(answers=(ask_child("nvml", os.environ, 60),))
     paths = build_matrix(topomap.Machine(source)).paths
     assert (paths["gpu:0"]["gpu:1"], paths["gpu:0"]["gpu:2"]) == ("NV3", "SYS")
+    assert [gpu.memory_bytes >> 30 for gpu in topomap.Machine(source).gpus] == [13, 14, 23]

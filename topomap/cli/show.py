@@ -17,7 +17,7 @@ from topomap.views.documents import machine_document
 def add_arguments(parser: Parser) -> None:
     formats = ("tree", "json", "svg", *exports_of("show"))
     parser.choice("--format", formats, "default: tree", "tree")
-    parser.flag("--all", "put every PCI device and bridge in the tree")
+    parser.flag("--all", "add dies, clusters, L2s, memory sizes, and every PCI device and bridge")
     add_machine_arguments(parser)
 
 

@@ -189,6 +189,7 @@ class Inventory:
                     address,
                     place,
                     partial(self._labels, slot),
+                    partial(self._memory, slot),
                     visible=all_shown or slot in shown if is_listed_part else visible,
                     withheld=self._is_withheld(slot),
                     runtime_name=shown.get(slot),
@@ -210,6 +211,13 @@ class Inventory:
         )
         return Labels(tuple(opencl), () if slot.partition is not None else tuple(names), model)
 
+    def _memory(self, slot: Slot) -> int | None:
+        """OpenCL comes last, since a driver may offer only part of the memory."""
+        if (vendor := self.owners.get(slot.address)) and (size := vendor.memory_bytes(slot)):
+            return size
+        devices = (self._cl_devices[name] for name, m in self._matches.items() if m.slot == slot)
+        return next(filter(None, (device.memory_bytes for device in devices)), None)
+
     def _loose(self, name: str, match: Match) -> Device:
         """An OpenCL device that matches no PCI device."""
         hardware, device = self._source.hardware, self._cl_devices[name]
@@ -217,7 +225,8 @@ class Inventory:
         if device.kind == "cpu" and place.locality == "unknown":
             place = Nearby(place.cpus, nodes_of(place.cpus, hardware.nodes), "firmware")
         labels = Labels((OpenCLName(name, None, match.candidates),), model=device.name or None)
-        return Device(name, device.kind, None, place, labels)
+        memory = None if device.kind == "cpu" else device.memory_bytes
+        return Device(name, device.kind, None, place, labels, memory)
 
 
 def _by_gpu(slots: Iterable[Slot]) -> dict[PciAddress, list[int]]:

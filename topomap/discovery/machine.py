@@ -146,6 +146,13 @@ class Machine:
         return build_graph(self)
 
     @cached_property
+    def tree(self) -> networkx.DiGraph[str]:
+        """What holds what, from `machine` down. Node ids are selectors; nodes carry `kind`."""
+        from topomap.discovery.tree import build_tree
+
+        return build_tree(self)
+
+    @cached_property
     def interconnect(self) -> networkx.Graph[str]:
         """Each GPU's paths to the others and to NICs: `kind`, `links`, `bandwidth` and `pcie`."""
         from topomap.discovery.interconnect import build_interconnect

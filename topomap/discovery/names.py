@@ -15,7 +15,7 @@ from topomap.vendors import VENDORS
 if TYPE_CHECKING:
     from topomap.discovery.machine import Machine
 
-REGIONS = ("cpu", "numa", "package", "l3", "core")
+REGIONS = ("package", "die", "numa", "l3", "cluster", "l2", "core", "cpu")  # outermost first
 
 
 class NoMatch(Exception):
@@ -155,13 +155,9 @@ def _region_cpus(machine: Machine, kind: str, number: int) -> CpuSet:
 
 
 def counted_groups(machine: Machine, kind: str) -> tuple[CpuSet, ...]:
-    return (
-        machine.cores
-        if kind == "core"
-        else machine.hardware.l3
-        if kind == "l3"
-        else machine.packages
-    )
+    """The CPUs of each part of a kind that is counted by its lowest CPU. Only that kind is read."""
+    groups: tuple[CpuSet, ...] = getattr(machine.hardware, kind if kind[0] == "l" else f"{kind}s")
+    return groups
 
 
 def region(machine: Machine, name: str, cpus: CpuSet) -> Device:

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 _NUMBERED = r"([a-z][a-z0-9]*)\s*:\s*([0-9]{1,9})(?:\.([0-9]{1,9}))?"
 _CPU_LIST = r"[0-9][0-9\s,-]*(?::[0-9]+(?:/[0-9]+)?(?:,[0-9\s,:/-]*)?)?"
-_HWLOC_WORDS = {"numanode:": "numa:", "node:": "numa:", "socket:": "package:", "l3cache:": "l3:"}
+_HWLOC_WORDS = {"numanode:": "numa:", "node:": "numa:", "socket:": "package:", "cache:": ":"}
 _MASK = r"0x[0-9a-fx,\s]*"
 
 

@@ -1,7 +1,7 @@
 """Writes hwloc's XML in format 2, which every hwloc from 2.0 on reads."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from topomap.discovery.machine import Machine
@@ -16,7 +16,7 @@ _HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!DOCTYPE topology SYSTEM "hw
 _OSDEV_TYPES = {"storage": 0, "drm": 1, "net": 2, "rdma": 3, "accel": 5}
 _CACHE_TYPES = {"unified": 0, "data": 1, "instruction": 2}
 
-_Part = tuple[str, CpuSet, dict[str, int]]
+_Part = tuple[str, CpuSet, Mapping[str, object]]
 
 
 def hwloc_xml(machine: Machine, notices: Notices) -> str:
@@ -61,15 +61,20 @@ class _Writer:
         """Every object below the machine, outermost kind first."""
         machine = self._machine
         yield from (("Package", cpus, {"os_index": n}) for n, cpus in enumerate(machine.packages))
-        plain = {machine.cpus, *machine.packages}
+        dies, clusters = machine.hardware.dies, machine.hardware.clusters
+        yield from (("Die", cpus, {"os_index": n}) for n, cpus in enumerate(dies))
+        plain = {machine.cpus, *machine.packages, *dies}
         groups = (*(node.cpus for node in machine.numa_nodes), *(pci.cpus for pci in machine.pci))
         for cpus in dict.fromkeys(cpus for cpus in groups if cpus and cpus not in plain):
             yield "Group", cpus, {"kind": 1000, "subkind": 0}
+        for cpus in clusters:
+            yield "Group", cpus, {"subtype": "Cluster", "kind": 222, "subkind": 0}
         for cache in sorted(machine.caches, key=lambda c: (-c.level, _CACHE_TYPES[c.kind])):
             if 1 <= cache.level <= (3 if cache.kind == "instruction" else 5):
                 name = f"L{cache.level}{'i' * (cache.kind == 'instruction')}Cache"
                 sizes = {"cache_size": cache.size_bytes or 0, "depth": cache.level}
-                yield name, cache.cpus, {**sizes, "cache_type": _CACHE_TYPES[cache.kind]}
+                more = {"cache_linesize": cache.line_bytes, "cache_type": _CACHE_TYPES[cache.kind]}
+                yield name, cache.cpus, {**sizes, **more}
         yield from (("Core", cpus, {"os_index": n}) for n, cpus in enumerate(machine.cores))
         yield from (("PU", CpuSet([cpu]), {"os_index": cpu}) for cpu in machine.cpus)
 
@@ -231,7 +236,13 @@ class _Writer:
                 self._gpu_names.setdefault(address, element)
         for entry in gpu.opencl:
             kind = "GPU" if gpu.kind == "gpu" else "Accelerator"
-            self._name(parent, entry.name, 5, "OpenCL", OpenCLDeviceType=kind, GPUModel=gpu.model)
+            size = str(gpu.memory_bytes >> 10) if gpu.memory_bytes else None
+            notes = {
+                "OpenCLDeviceType": kind,
+                "GPUModel": gpu.model,
+                "OpenCLGlobalMemorySize": size,
+            }
+            self._name(parent, entry.name, 5, "OpenCL", **notes)
 
     def _add_peer_links(self) -> None:
         """Only NVLinks: no bandwidth is known for other kinds."""

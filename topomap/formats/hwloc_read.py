@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from xml.etree.ElementTree import Element
 
 from topomap.formats.hwloc_io import IoTree, infos, matrix, opencl_answers
@@ -19,6 +19,8 @@ from topomap.model.parts import (
     MemoryKind,
     NumaNode,
     PciDevice,
+    disjoint,
+    l2_groups,
 )
 from topomap.sysfs.cpus import slower
 
@@ -58,11 +60,17 @@ class HwlocHardware:
         allowed_nodes = _limit(machine.get("allowed_nodeset"))
         self.allowed_nodes = frozenset(allowed_nodes) if allowed_nodes else None
 
-        self.packages = _disjoint(map(self._cpus, self._of("Package", "Socket")))
+        self.packages = disjoint(map(self._cpus, self._of("Package", "Socket")))
         singles = (CpuSet([cpu]) for cpu in self.online)
-        self.cores = _disjoint([*map(self._cpus, self._of("Core")), *singles])
+        self.cores = disjoint([*map(self._cpus, self._of("Core")), *singles])
         self.caches = tuple(sorted(self._caches(), key=lambda c: (c.level, c.cpus.first, c.kind)))
-        self.l3 = _disjoint(cache.cpus for cache in self.caches if cache.level == 3)
+        self.l3 = disjoint(cache.cpus for cache in self.caches if cache.level == 3)
+        self.l2 = l2_groups(self.caches)
+        # Format 2.0 has no type for a die.
+        groups = [(e.get("subtype") or infos(e).get("Type"), e) for e in self._of("Group")]
+        dies = [*self._of("Die"), *(element for kind, element in groups if kind == "Die")]
+        self.dies = disjoint(map(self._cpus, dies))
+        self.clusters = disjoint(self._cpus(e) for kind, e in groups if kind == "Cluster")
         self.efficiency = self._efficiency(root)
         self.nodes = self._nodes(root, machine)
 
@@ -84,7 +92,8 @@ class HwlocHardware:
             if cpus := self._cpus(element):
                 level = int(element.get("depth") or element.attrib["type"][1])
                 kind = _CACHE_KINDS.get(element.get("cache_type", "0"), "unified")
-                yield Cache(level, kind, cpus, _bytes(element.get("cache_size")))
+                sizes = (_bytes(element.get(name)) for name in ("cache_size", "cache_linesize"))
+                yield Cache(level, kind, cpus, *sizes)
 
     def _efficiency(self, root: Element) -> CpuSet:
         kinds = {self._cpus(kind): infos(kind) for kind in root.iter("cpukind")}
@@ -173,15 +182,6 @@ def _bytes(text: str | None) -> int | None:
     if not 0 <= (size := int(text or 0)) < 1 << 64:
         raise ValueError(f"{quoted(text or '')} is not a size")
     return size or None
-
-
-def _disjoint(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
-    kept, taken = [], CpuSet()
-    for group in groups:
-        if group and group.isdisjoint(taken):
-            kept.append(group)
-            taken |= group
-    return tuple(sorted(kept, key=lambda cpus: cpus.first))
 
 
 def _speeds(root: Element, name: str, best: Callable[[int, int], int]) -> dict[str, int]:

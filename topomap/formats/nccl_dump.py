@@ -51,8 +51,7 @@ def read_dump(root: Element, notices: Notices) -> "DumpHardware":
 
 class DumpHardware:
     isolated = offline = efficiency = CpuSet()
-    packages: tuple[CpuSet, ...] = ()
-    l3: tuple[CpuSet, ...] = ()
+    packages = dies = l3 = clusters = l2 = tuple[CpuSet, ...]()
     caches: tuple[Cache, ...] = ()
     cgroup = Cgroup()
 

@@ -24,7 +24,8 @@ from topomap.vendors import VENDORS
 _FILES = {
     CPU: "online offline present possible isolated nohz_full",
     f"{CPU}/cpu#": "online cpu_capacity cpufreq/base_frequency cpufreq/cpuinfo_max_freq",
-    f"{CPU}/cpu#/topology": "physical_package_id core_id die_cpus cluster_cpus "
+    f"{CPU}/cpu#/topology": "physical_package_id core_id "
+    "die_cpus die_cpus_list cluster_cpus cluster_cpus_list "
     "thread_siblings thread_siblings_list core_cpus core_cpus_list "
     "core_siblings core_siblings_list package_cpus package_cpus_list",
     f"{CPU}/cpu#/cache/index#": "level type size coherency_line_size "
@@ -46,8 +47,8 @@ _FOLDERS = (
 _PCI_FILES = (
     "class vendor device subsystem_vendor subsystem_device revision irq driver_override "
     "local_cpus local_cpulist numa_node max_link_speed power/runtime_status "
-    "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type"
-)
+    "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type "
+) + " ".join(vendor.recorded_attributes for vendor in VENDORS)
 _NAME_FILES = {"": "operstate speed node_type ibdev", "ports/#": "state rate link_layer"}
 # Only these lines are kept: others hold serial numbers on some machines.
 _LINES = {"proc/cpuinfo": r"(processor|vendor_id|cpu family|model|model name)\s*:|$"}

@@ -30,7 +30,7 @@ class Device:
     """A GPU, a partition of one, or anything else that a selector names.
 
     Devices are immutable and picklable, and are equal whichever selector found them.
-    `aliases`, `opencl` and `model` may need the OpenCL drivers, so they are read on first use.
+    `aliases`, `opencl`, `model` and `memory_bytes` may need drivers, so they are read on first use.
     """
 
     name: str  # a selector for it, such as gpu:0
@@ -46,6 +46,7 @@ class Device:
     uuid: str | None = None
     parent: str | None = None  # for a partition, the name of its GPU
     _labels: Labels | Callable[[], Labels]
+    _memory: int | Callable[[], int | None] | None = None
 
     def __init__(
         self,
@@ -54,10 +55,11 @@ class Device:
         pci: PciAddress | None,
         nearby: Nearby,
         labels: Labels | Callable[[], Labels] | None = None,
+        memory: int | Callable[[], int | None] | None = None,
         **more: str | bool | None,
     ) -> None:
         vars(self).update(nearby._asdict(), name=name, kind=kind, pci=pci, **more)
-        vars(self)["_labels"] = labels or Labels()
+        vars(self).update(_labels=labels or Labels(), _memory=memory)
 
     def __setattr__(self, name: str, value: object = None) -> None:
         raise AttributeError(f"a device's {name} cannot be changed")
@@ -76,6 +78,13 @@ class Device:
     @property
     def model(self) -> str | None:
         return self._read_labels().model
+
+    @property
+    def memory_bytes(self) -> int | None:
+        """The size of its own memory, if anything says."""
+        if callable(memory := self._memory):
+            memory = vars(self)["_memory"] = memory()
+        return memory
 
     @property
     def aliases(self) -> tuple[str, ...]:
@@ -101,10 +110,10 @@ class Device:
         return f"<Device {self.name}{address}, CPUs {self.cpus} ({self.locality})>"
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_labels": self._read_labels()}
+        return {**vars(self), "_labels": self._read_labels(), "_memory": self.memory_bytes}
 
 
-_identity = attrgetter(*(name for name in Device.__annotations__ if name != "_labels"))
+_identity = attrgetter(*(name for name in Device.__annotations__ if name[0] != "_"))
 
 
 def nearest_cpus(device: Device, nodes: Sequence[NumaNode]) -> CpuSet:

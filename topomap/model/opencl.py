@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from topomap.model.parts import as_size
+
 Property = bool | int | str | list[int] | list[str]
 
 
@@ -16,6 +18,10 @@ class ClDevice(NamedTuple):
     bus: Mapping[str, list[int]]
     uuid: str | None
     properties: Mapping[str, Property]
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return as_size(self.properties.get("CL_DEVICE_GLOBAL_MEM_SIZE"))
 
 
 class ClPlatform(NamedTuple):

@@ -23,6 +23,7 @@ class Cache(NamedTuple):
     kind: str  # unified | data | instruction
     cpus: CpuSet
     size_bytes: int | None
+    line_bytes: int | None = None
 
 
 class NumaNode(NamedTuple):
@@ -103,6 +104,11 @@ class PeerLink(NamedTuple):
     bandwidth: int | None = None  # MB/s in one direction, over all of them
 
 
+def as_size(value: object) -> int | None:
+    """A number of bytes from a driver's answer or a file, if it can be one."""
+    return value if type(value) is int and 0 < value < 1 << 63 else None
+
+
 def is_network(class_id: int) -> bool:
     return class_id >> 8 == 0x02 or class_id in INFINIBAND
 
@@ -113,6 +119,25 @@ def pcie_bandwidth(speed: float | None, width: int | None) -> float | None:
         return None
     coding = 8 / 10 if speed <= 5 else 128 / 130 if speed <= 32 else 242 / 256
     return speed * width * coding / 8
+
+
+def disjoint(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
+    """Without any that overlaps an earlier one, and in the order of their lowest CPUs."""
+    kept, taken = [], CpuSet()
+    for group in groups:
+        if group and group.isdisjoint(taken):
+            kept.append(group)
+            taken |= group
+    return tuple(sorted(kept, key=lambda cpus: cpus.first))
+
+
+def caches_by_kind(caches: Iterable[Cache]) -> dict[tuple[str, CpuSet], Cache]:
+    """Those that hold data, by a kind such as "l2" and their CPUs."""
+    return {(f"l{c.level}", c.cpus): c for c in caches if c.kind != "instruction"}
+
+
+def l2_groups(caches: Iterable[Cache]) -> tuple[CpuSet, ...]:
+    return disjoint(cpus for kind, cpus in caches_by_kind(caches) if kind == "l2")
 
 
 def positions(groups: Iterable[CpuSet]) -> dict[int, int]:

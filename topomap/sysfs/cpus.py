@@ -66,18 +66,25 @@ def read_packages(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
     )
 
 
+def read_level(files: Files, online: CpuSet, level: str) -> tuple[CpuSet, ...]:
+    """Dies or clusters. Where a processor has none, the kernel lists each CPU as one."""
+    names = f"{level}_cpus_list", f"{level}_cpus"
+    groups = _groups(files, online, lambda n: files.cpus(f"{CPU}/cpu{n}/topology", *names), level)
+    return tuple(group for group in groups if len(group) > 1)
+
+
 def read_l3(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
     """The CPUs of each L3, for a fraction of the reads that all the caches take."""
 
     def shared(cpu: int) -> CpuSet | None:
         usual = f"{CPU}/cpu{cpu}/cache/index3"
         if files.get(f"{usual}/level", natural) == 3:
-            return files.cpus(usual, *_SHARED)
+            return _sharers(files, cpu, usual, *_SHARED)
         for index in reversed(files.numbered(f"{CPU}/cpu{cpu}/cache", "index")):
             folder = f"{CPU}/cpu{cpu}/cache/index{index}"
             level = files.get(f"{folder}/level", natural)
             if level == 3:
-                return files.cpus(folder, *_SHARED)
+                return _sharers(files, cpu, folder, *_SHARED)
             if level in (1, 2):
                 break
         return None
@@ -94,14 +101,21 @@ def read_caches(files: Files, online: CpuSet) -> tuple[Cache, ...]:
                 continue
             folder = f"{CPU}/cpu{cpu}/cache/index{index}"
             level = files.get(f"{folder}/level", natural)
-            cpus = (files.cpus(folder, *_SHARED) or CpuSet()) & online
+            # Old kernels list only one thread of an AMD module, whose mask has both.
+            cpus = (_sharers(files, cpu, folder, *reversed(_SHARED)) or CpuSet()) & online
             if level is None or cpu not in cpus:
                 continue
             kind = files.get(f"{folder}/type", _cache_kind) or "unified"
             size = files.get(f"{folder}/size", _size)
-            caches.setdefault((level, kind, cpus), Cache(level, kind, cpus, size))
+            line = files.get(f"{folder}/coherency_line_size", natural) or None
+            caches.setdefault((level, kind, cpus), Cache(level, kind, cpus, size, line))
             seen[index] = cpus.union(seen.get(index, cpus))
     return tuple(sorted(caches.values(), key=lambda c: (c.level, c.cpus.first, c.kind)))
+
+
+def _sharers(files: Files, cpu: int, cache: str, *names: str) -> CpuSet | None:
+    """A cache that names no CPU, as on Itanium, is its core's."""
+    return files.cpus(cache, *names) or files.cpus(f"{CPU}/cpu{cpu}/topology", *_CORE)
 
 
 def read_efficiency(files: Files, online: CpuSet, cores: Iterable[CpuSet]) -> CpuSet:

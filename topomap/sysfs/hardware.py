@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.hardware import Cgroup
-from topomap.model.parts import Cache, KernelName, Link, NumaNode, PciDevice
+from topomap.model.parts import Cache, KernelName, Link, NumaNode, PciDevice, l2_groups
 from topomap.sysfs import cgroup, cpus, names, numa, pci
 from topomap.sysfs.files import Files
 
@@ -47,6 +47,22 @@ class SysfsHardware:
     @cached_property
     def packages(self) -> tuple[CpuSet, ...]:
         return cpus.read_packages(self._cpu_files, self.online)
+
+    @cached_property
+    def dies(self) -> tuple[CpuSet, ...]:
+        """As in hwloc, there are none unless some package has several."""
+        dies = cpus.read_level(self._files, self.online, "die")
+        return () if set(dies) <= set(self.packages) else dies
+
+    @cached_property
+    def clusters(self) -> tuple[CpuSet, ...]:
+        others = {*self.cores, *self.dies, *self.packages}
+        clusters = cpus.read_level(self._files, self.online, "cluster")
+        return tuple(cluster for cluster in clusters if cluster not in others)
+
+    @cached_property
+    def l2(self) -> tuple[CpuSet, ...]:
+        return l2_groups(self.caches)
 
     @cached_property
     def l3(self) -> tuple[CpuSet, ...]:

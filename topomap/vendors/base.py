@@ -1,5 +1,6 @@
 """What topomap needs to know of a maker of GPUs."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
@@ -10,7 +11,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices
 from topomap.model.hardware import Hardware, HwlocGpus, OsDevice
-from topomap.model.parts import PciDevice, PeerLink
+from topomap.model.parts import PciDevice, PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files
 
@@ -62,6 +63,7 @@ class Vendor(ABC):
     opencl_folders: ClassVar[tuple[str, ...]] = ()  # where that may be, beyond the usual ones
     opencl_query: ClassVar[str | None] = None  # its own extension for a device's address
     hwloc_prefixes: ClassVar[tuple[str, ...]] = ()  # of hwloc's names for its GPUs
+    hwloc_memory: ClassVar[tuple[str, ...]] = ()  # hwloc's notes of their memory, in KiB
     nccl_attribute: ClassVar[str | None] = None  # marks its GPUs in a dump; a later vendor's wins
     gres_flag: ClassVar[str | None] = None  # has Slurm set only this vendor's variable
     bridge_ids: ClassVar[tuple[int, ...]] = ()  # the makers of the switches on its own cards
@@ -71,6 +73,7 @@ class Vendor(ABC):
     # What recordings keep, as patterns of formats/snapshot.py.
     recorded_files: ClassVar[Mapping[str, str]] = {}
     recorded_lines: ClassVar[Mapping[str, str]] = {}
+    recorded_attributes: ClassVar[str] = ""  # of a PCI device
     recorded_folders: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, evidence: Evidence) -> None:
@@ -161,6 +164,10 @@ class Vendor(ABC):
         """Better matches than addresses alone give, for a platform listed under `env`."""
         return {}
 
+    def read_memory(self, slot: Slot) -> int | None:
+        """The size of a GPU's or a partition's memory, as its driver gives it."""
+        return None
+
     def peer_links(self, notices: Notices) -> Iterable[PeerLink]:
         return ()
 
@@ -214,6 +221,18 @@ class Vendor(ABC):
         yield from (w for name, w in self.numbering.warnings.items() if self.env[name] not in good)
         if self.numbering.doubt:
             yield Notice("numbering-uncertain", self.numbering.doubt)
+
+    def memory_bytes(self, slot: Slot) -> int | None:
+        """Several of hwloc's names on one device are its partitions, unless they are nested."""
+        whole: list[int] = []
+        nested: list[int] = []
+        for name in (name for name in self.evidence.hwloc.names if name.address == slot.address):
+            notes = (name.info.get(key, "").removesuffix("KiB") for key in self.hwloc_memory)
+            if size := sum(int(note) << 10 for note in notes if re.fullmatch("[0-9]{1,15}", note)):
+                (whole if name.part is None else nested).append(size)
+        parts = nested or (whole if len(whole) > 1 else [])
+        sizes = whole if slot.partition is None else parts[slot.partition :][:1]
+        return as_size(sum(sizes) or self.read_memory(slot))
 
     def numbers_of(self, slot: Slot) -> list[int]:
         return [self._numbers[slot]] if slot in self._numbers else []

@@ -36,7 +36,7 @@ class Intel(Vendor):
     device_lists, other_variables = (_MASK,), (_HIERARCHY, _PCI_ORDER)
     opencl_library, gres_flag = "libigdrcl.so", "intel_gpu_env"
     opencl_folders = ("/usr/lib*/intel-opencl", "/usr/lib/*-linux-gnu/intel-opencl")
-    hwloc_prefixes = ("ze",)
+    hwloc_prefixes, hwloc_memory = ("ze",), ("LevelZeroHBMSize", "LevelZeroDDRSize")
     recorded_folders = (f"{PCI}/*/tile#", "sys/class/drm/card#/gt/gt#")
 
     @staticmethod

@@ -77,6 +77,8 @@ def machine_document(machine: Machine) -> Document:
         "offline_cpus": str(machine.offline_cpus),
         "cpu_quota": machine.cpu_quota,
         "packages": [{"cpus": str(cpus)} for cpus in machine.packages],
+        "dies": [{"cpus": str(cpus)} for cpus in machine.hardware.dies],
+        "clusters": [{"cpus": str(cpus)} for cpus in machine.hardware.clusters],
         "cores": [
             {"cpus": str(cpus), "kind": "efficiency" if cpus & efficiency else "performance"}
             for cpus in machine.cores

@@ -21,6 +21,7 @@ class Leaf(NamedTuple):
     speed: str  # of its link, or ""
     visible: bool = True
     partitions: int = 0
+    memory_bytes: int | None = None
 
 
 class Branch(NamedTuple):
@@ -82,9 +83,8 @@ def _leaves(machine: Machine, everything: bool) -> Iterator[Leaf]:
             known = [d.runtime_name for d in (device, *parts) if d.runtime_name]
             aliases = tuple(known or (entry.name for entry in device.opencl))
             model, speed = device.model or "", _speed(machine, pci)
-            yield Leaf(
-                device.kind, device.name, aliases, model, pci, speed, device.visible, len(parts)
-            )
+            more = device.visible, len(parts), device.memory_bytes if everything else None
+            yield Leaf(device.kind, device.name, aliases, model, pci, speed, *more)
             continue
         own = names.get(pci.address, {})
         kind = next((k for k in ("rdma", "net") if k in own.values()), None)

@@ -11,17 +11,20 @@ from rich.console import Console
 from rich.text import Text
 from rich.tree import Tree
 
+from topomap.discovery.hierarchy import Hierarchy
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
-from topomap.model.parts import memory_home
+from topomap.model.parts import Cache, caches_by_kind
 from topomap.views.outline import Branch, Leaf, brief, fold, node_detail, numbered, outline, summary
 from topomap.views.text import counted, has_colour, numbers, size, width
 
+_USUAL = ("package", "numa", "l3")
+_ALL = (*_USUAL, "die", "cluster", "l2")
 _STYLES = {"gpu": "bold green", "accelerator": "green", "rdma": "cyan", "net": "cyan"}
 
 
 class _Part(NamedTuple):
-    """A package, node or L3, before identical siblings are folded."""
+    """A package, node, cache or the like, before identical siblings are folded."""
 
     kind: str
     number: int
@@ -44,7 +47,7 @@ def tree_text(machine: Machine, everything: bool = False) -> str:
     for label, cpus in (("allowed", machine.allowed_cpus), ("isolated", machine.isolated_cpus)):
         if cpus and cpus != machine.cpus:
             tree.add(Text(f"{label} CPUs {cpus}"))
-    _add_parts(tree, _parts(machine, places))
+    _add_parts(tree, _parts(machine, places, everything))
     for nodes, roots in places.items():
         if len(nodes) != 1:
             label = f"near numa:{numbers(nodes)}" if nodes else "locality unknown"
@@ -61,37 +64,34 @@ def tree_text(machine: Machine, everything: bool = False) -> str:
     return "\n".join(line.rstrip() for line in capture.get().splitlines())
 
 
-def _parts(machine: Machine, places: dict[tuple[int, ...], list[Branch]]) -> list[_Part]:
-    """Nest packages, nodes and L3s by their CPUs: either of the first two can hold the other."""
-    sizes = {cache.cpus: cache.size_bytes for cache in machine.caches if cache.level == 3}
-    parts = [
-        *(_Part("package", n, cpus, "", [], [], []) for n, cpus in enumerate(machine.packages)),
-        *(
-            _Part("numa", node.id, node.cpus, node_detail(node), [], places.get((node.id,), []), [])
-            for node in machine.numa_nodes
-        ),
-        *(
-            _Part("l3", n, cpus, size(sizes[cpus]) if sizes.get(cpus) else "", [], [], [])
-            for n, cpus in enumerate(machine.hardware.l3)
-        ),
-    ]
-    homes = {node.id: memory_home(node, machine.numa_nodes) for node in machine.numa_nodes}
-    top: list[_Part] = []
-    for part in sorted(parts, key=lambda part: -len(part.cpus)):
-        siblings = top
-        # Memory without CPUs goes under the node, or the package, that it is near.
-        cpus = part.cpus or homes[part.number]
-        while cpus and (home := next((p for p in siblings if cpus <= p.cpus), None)):
-            siblings = home.children
-            if not part.cpus and home.kind == "numa":
-                break
-        siblings.append(part)
-    kinds = _core_kinds(machine)
-    for part in parts:
-        own = part.cpus - CpuSet().union(*(child.cpus for child in part.children))
+def _parts(
+    machine: Machine, places: dict[tuple[int, ...], list[Branch]], everything: bool
+) -> list[_Part]:
+    caches, nodes = caches_by_kind(machine.caches), {node.id: node for node in machine.numa_nodes}
+    hierarchy = Hierarchy(machine, _ALL if everything else _USUAL)
+    top = _Part(*hierarchy.top, "", [], [], [])
+    parts = {hierarchy.top: top}
+    for part, parent in hierarchy.parents.items():
+        detail, roots = "", list[Branch]()
+        if part.kind == "numa":
+            detail, roots = node_detail(nodes[part.number]), places.get((part.number,), [])
+        elif cache := caches.get((part.kind, part.cpus)):
+            detail = _cache_size(cache, everything)
+        parts[part] = _Part(*part, detail, [], roots, [])
+        parts[parent].children.append(parts[part])
+    kinds = _core_kinds(machine, everything)
+    for each in parts.values():
+        own = each.cpus - CpuSet().union(*(child.cpus for child in each.children))
         found = Counter(kinds[cpu] for cpu in own if cpu in kinds)
-        part.cores.extend(counted(count, "core") + kind for kind, count in found.items())
-    return top
+        each.cores.extend(counted(count, "core") + kind for kind, count in found.items())
+    return top.children
+
+
+def _cache_size(cache: Cache, with_lines: bool) -> str:
+    words = [size(cache.size_bytes)] if cache.size_bytes else []
+    return ", ".join(
+        words + [f"{cache.line_bytes} B lines"] * bool(with_lines and cache.line_bytes)
+    )
 
 
 def _add_parts(tree: Tree, parts: list[_Part], depth: int = 1, scale: int = 1) -> None:
@@ -107,7 +107,7 @@ def _add_parts(tree: Tree, parts: list[_Part], depth: int = 1, scale: int = 1) -
             group, inside = hosts, [child for part in hosts for child in part.children] + bare
             name += " " + numbered(group[0].kind, [part.number for part in group])
         first, cpus = group[0], CpuSet().union(*(part.cpus for part in group))
-        inline = first.kind == "l3" and len(first.cores) == 1
+        inline = first.kind in ("l3", "l2") and len(first.cores) == 1
         detail = ", ".join(filter(None, [first.detail, *(first.cores if inline else ())]))
         words = [f"{count} x ({detail})" if count > 1 and detail else detail]
         if first.kind == "numa":
@@ -119,11 +119,15 @@ def _add_parts(tree: Tree, parts: list[_Part], depth: int = 1, scale: int = 1) -
         _add_io(branch, first.roots, cpus, depth + 1)
 
 
-def _core_kinds(machine: Machine) -> dict[int, str]:
+def _core_kinds(machine: Machine, everything: bool) -> dict[int, str]:
     """What each core is, by its first CPU: " x 2 threads, L2 1 MiB, L1d 48 KiB"."""
     caches: dict[int, list[str]] = {}
     for cache in reversed(machine.caches):
-        if cache.level < 3 and cache.kind != "instruction" and cache.size_bytes:
+        if (
+            cache.level < (2 if everything else 3)
+            and cache.kind != "instruction"
+            and cache.size_bytes
+        ):
             for cpu in cache.cpus:
                 name = f"L{cache.level}{'d' * (cache.kind == 'data')}"
                 caches.setdefault(cpu, []).append(f"{name} {size(cache.size_bytes)}")
@@ -154,6 +158,7 @@ def _leaves_text(group: list[Leaf], cpus: CpuSet | None, room: int) -> Text:
     before = [brief(list(leaf.aliases)), address] if len(group) == 1 else []
     after = [
         counted(leaf.partitions, "partition") if leaf.partitions else "",
+        size(leaf.memory_bytes) if leaf.memory_bytes else "",
         leaf.speed,
         f"CPUs {leaf.pci.cpus}" if cpus and leaf.pci.cpus != cpus else "",
         "" if leaf.visible else "(not visible)",

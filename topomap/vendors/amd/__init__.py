@@ -14,6 +14,8 @@ from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU, OsDevice
 from topomap.model.parts import PciDevice, PeerLink
 from topomap.sysfs.access import DeviceFiles
+from topomap.sysfs.files import natural
+from topomap.sysfs.pci import PCI
 from topomap.vendors.amd.kfd import NODES, Kfd
 from topomap.vendors.base import GpuUser, Isolation, Vendor
 from topomap.vendors.lists import Filtered, entry_for, joined, read_list, unit_at
@@ -37,12 +39,13 @@ class Amd(Vendor):
     opencl_folders = ("/opt/rocm*/lib",)
     bridge_ids = (0x1002, 0x1022)
     gres_flag = "amd_gpu_env"
-    hwloc_prefixes = ("rsmi",)
+    hwloc_prefixes, hwloc_memory = ("rsmi",), ("RSMIVRAMSize",)
     partitions_have_files = True
     recorded_files: ClassVar[Mapping[str, str]] = {
         f"{NODES}/#": "properties gpu_id name",
         **{f"{NODES}/#/{kind}/#": "properties" for kind in ("io_links", "p2p_links", "mem_banks")},
     }
+    recorded_attributes = "mem_info_vram_total"
     recorded_folders = (f"{NODES}/#",)
 
     @staticmethod
@@ -58,6 +61,11 @@ class Amd(Vendor):
 
     def read_driver(self) -> Driver:
         return self._kfd.driver
+
+    def read_memory(self, slot: Slot) -> int | None:
+        path = f"{PCI}/{slot.address}/mem_info_vram_total"
+        whole = self.evidence.files.get(path, natural) if slot.partition is None else None
+        return whole or self._kfd.memory_bytes(slot)
 
     def read_hwloc(self, names: Sequence[OsDevice]) -> Driver:
         """Several names on one device are its partitions."""

@@ -3,6 +3,7 @@
 import errno
 from collections import Counter
 from collections.abc import Mapping
+from functools import cached_property
 
 from topomap.model.address import PciAddress
 from topomap.model.drivers import Driver, Slot, Unit
@@ -11,6 +12,10 @@ from topomap.sysfs.files import Files, natural
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
 _XGMI = 11
+_VRAM = (
+    1,
+    2,
+)  # the kinds of heap: the frame buffer that CPUs can reach, and that which they cannot
 
 
 class Kfd:
@@ -55,7 +60,7 @@ class Kfd:
             or PciAddress.of((domain or 0) & 0xFFFFFFFF, bus, device, 0)
         )
 
-    @property
+    @cached_property
     def driver(self) -> Driver:
         counts = Counter(address for address, _ in self._gpus.values())
         units: dict[Slot, Unit] = {}
@@ -72,6 +77,17 @@ class Kfd:
                 instance=self._files.get(f"{NODES}/{node}/gpu_id", str),
             )
         return Driver(tuple(units.values()), ordered=self.present, doubt=self._doubt)
+
+    def memory_bytes(self, slot: Slot) -> int | None:
+        """That of a partition, or of all a GPU's."""
+        total = 0
+        for node, unit in zip(self._gpus, self.driver.units, strict=True):
+            is_own = slot in (unit.slot, Slot(unit.slot.address))
+            for bank in self._files.numbered(f"{NODES}/{node}/mem_banks") if is_own else ():
+                path = f"{NODES}/{node}/mem_banks/{bank}/properties"
+                facts = self._files.get(path, _properties, quiet=(errno.EPERM,)) or {}
+                total += facts.get("size_in_bytes", 0) * (facts.get("heap_type") in _VRAM)
+        return total or None
 
     @property
     def peer_links(self) -> tuple[PeerLink, ...]:

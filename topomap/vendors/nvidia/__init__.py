@@ -9,7 +9,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices, quoted
 from topomap.model.hardware import HWLOC_COPROCESSOR, HWLOC_GPU, OsDevice
-from topomap.model.parts import PeerLink
+from topomap.model.parts import PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.vendors.base import GpuUser, Isolation, Vendor
 from topomap.vendors.lists import Filtered, entry_for, joined
@@ -24,7 +24,7 @@ class Nvidia(Vendor):
     device_lists, other_variables = (_VISIBLE,), (_ORDER,)
     opencl_library, opencl_query = "libnvidia-opencl.so.1", "nv"
     opencl_folders = ("/usr/local/nvidia/lib64",)
-    hwloc_prefixes = ("cuda", "nvml")
+    hwloc_prefixes, hwloc_memory = ("cuda", "nvml"), ("CUDAGlobalMemorySize",)
     questions: ClassVar[Mapping[str, object]] = {
         "cuda": [{"pci": str, "uuid": str}],
         "nvml": [{"pci": str, "mig": [{"uuid": str, "instance": str}], "nvlinks": [str]}],
@@ -189,6 +189,16 @@ class Nvidia(Vendor):
 
     def ask_for_recording(self) -> None:
         self.evidence.ask("nvml")
+
+    def read_memory(self, slot: Slot) -> int | None:
+        answer = self.evidence.ask("nvml")
+        gpus = answer.data if answer and not answer.error else ()
+        instance = next((unit.instance for unit in self.units if unit.slot == slot), None)
+        for gpu in (gpu for gpu in gpus if as_address(gpu["pci"]) == slot.address):
+            own = [mig for mig in gpu["mig"] if mig["instance"] == instance]
+            for entry in [gpu] if slot.partition is None else own:
+                return as_size(entry.get("memory"))  # Recordings of release 0.2.0 lack it.
+        return None
 
     def peer_links(self, notices: Notices) -> Iterable[PeerLink]:
         from topomap.vendors.nvidia import nvlink

@@ -55,11 +55,14 @@ class _Nvml:
             if (gpu := self.get("HandleByIndex", index)) and (info := self.get("PciInfo", gpu)):
                 yield info.busId, gpu
 
-    def instances(self, gpu: object) -> Iterator[dict[str, str]]:
+    def memory(self, device: object) -> int | None:
+        return getattr(self.get("MemoryInfo", device), "total", None)
+
+    def instances(self, gpu: object) -> Iterator[dict[str, object]]:
         for index in range(self.get("MaxMigDeviceCount", gpu) or 0):
             if (mig := self.get("MigDeviceHandleByIndex", gpu, index)) and self.get("UUID", mig):
                 ids = f"{self.get('GpuInstanceId', mig)}/{self.get('ComputeInstanceId', mig)}"
-                yield {"uuid": self.get("UUID", mig), "instance": ids}
+                yield {"uuid": self.get("UUID", mig), "instance": ids, "memory": self.memory(mig)}
 
     def nvlinks(self, gpu: object) -> Iterator[str]:
         """The far end of each active link: an address, or "switch"."""
@@ -75,7 +78,12 @@ class _Nvml:
 def nvml_devices() -> list[dict[str, object]]:
     nvml = _Nvml()
     return [
-        {"pci": address, "mig": list(nvml.instances(gpu)), "nvlinks": list(nvml.nvlinks(gpu))}
+        {
+            "pci": address,
+            "mig": list(nvml.instances(gpu)),
+            "nvlinks": list(nvml.nvlinks(gpu)),
+            "memory": nvml.memory(gpu),
+        }
         for address, gpu in nvml.gpus()
     ]
 
