@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Sets `topomap bench` and `Workspace.host_array` beside plain pyopencl, on the first OpenCL GPU."""
+"""Sets `topomap bench` and `Workspace.host_array` beside plain pyopencl, on the first GPU."""
 
 import json
 import statistics
