@@ -22,6 +22,8 @@ def work(device: topomap.Device) -> str:
         return f"{device.name} gave {data.min():g}, on CPUs {topomap.current_binding().cpus}"
 
 
+for platform in cl.get_platforms():
+    platform.get_devices()  # A driver's own threads would inherit the mask of a bound thread.
 devices = [device for device in topomap.load().devices if device.opencl]
 with ThreadPoolExecutor(len(devices) or 1) as pool:
     print("\n".join(pool.map(work, devices)) or "There is no OpenCL device.")

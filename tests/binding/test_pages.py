@@ -122,3 +122,14 @@ def test_a_stand_in_places_nothing():
         assert array.shape == (9999,)
         with pytest.raises(topomap.SelectorError):
             topomap.host_array(1, near="gpu:4")
+
+
+def test_odd_shapes_and_buffers():
+    array = numpy.ones((64, 64), order="F")
+    assert topomap.memory_location(memoryview(array)) == topomap.memory_location(array)
+    with pytest.raises(TypeError):
+        topomap.host_array([[1, 2], [3, 4]])
+    with topomap.Workspace("opencl:cpu") as space:
+        assert space.host_array((0, 3)).shape == (0, 3)
+        with pytest.raises(TypeError, match="pointers"):
+            space.host_array(3, object)

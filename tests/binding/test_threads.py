@@ -205,3 +205,32 @@ def test_the_fixture_notes_threads_and_policies(topomap_machine, topomap_binding
 def test_openmps_variables_cannot_be_a_threads():
     with pytest.raises(topomap.PlanError, match="exports no variables"):
         topomap.pin(thread=True, omp=True)
+
+
+def test_a_thread_keeps_its_binding_when_the_process_block_ends(run):
+    code = """
+def work(is_outer):
+    if is_outer:
+        with pinned("gpu:1"): both.wait(); both.wait()
+        return both.wait() * 0 or cpus()
+    both.wait()
+    with pinned("cpu:1", thread=True): both.wait(); both.wait(); inside = cpus(), held()
+    return inside, cpus(), held()
+say(*together(work, True, False))"""
+    assert run(code)[0] == [[0, 1], [[[1], [1]], [0, 1], None]]
+
+
+def test_a_block_that_has_ended_leaves_no_trace(run):
+    code = """
+with pinned("gpu:0", thread=True): os.sched_setaffinity(0, {1})
+after = cpus()
+os.sched_setaffinity(0, {0})
+say(after, sorted(topomap.load().allowed_cpus))"""
+    assert run(code)[0] == [[0, 1], [0]]
+
+
+def test_a_thread_with_a_gpu_that_its_process_lacks_is_shared():
+    with stand_in(build(gpus=8).load()), topomap.pinned(["gpu:0", "gpu:1"]):
+        for gpu in range(4):
+            with topomap.pinned(f"gpu:{gpu}", thread=True, slice=True) as placement:
+                assert placement.shared == (gpu > 1)

@@ -148,3 +148,8 @@ def test_the_commands_say_which_came_from_it(cli, monkeypatch):
     assert f"from TOPOMAP_OPTIONS: {SITE}" in cli(*run, *site).out
     plan = cli("plan", "--format", "docker", "--from", SERVER, *site)
     assert "--cpuset-cpus=1-16 --cpuset-mems=0" in plan.out and SITE in plan.err
+
+
+def test_rebind_reckons_the_reserve_from_the_cgroup():
+    bound = dict.fromkeys(("mask", "found"), topomap.CpuSet("8"))
+    assert site(f"{SITE} --rebind").bind(bound, near="gpu:0").cpus == "1-15"

@@ -9,8 +9,16 @@ from topomap.discovery.source import THREAD_MASKS, current_cpus, process_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.process import has_own_proc
 
+_bound: dict[int, CpuSet] = {}  # the threads that were given masks of their own
+
+
+def _forget_threads() -> None:
+    _bound.clear()
+    THREAD_MASKS.clear()
+
+
 if hasattr(os, "register_at_fork"):  # The mask of the thread that forks is the child's whole mask.
-    os.register_at_fork(after_in_child=THREAD_MASKS.clear)
+    os.register_at_fork(after_in_child=_forget_threads)
 
 
 def thread_masks(pid: int) -> dict[int, CpuSet]:
@@ -50,7 +58,7 @@ def bind_process(pid: int, cpus: CpuSet) -> CpuSet:
 
 def bind_own_process(cpus: CpuSet) -> CpuSet:
     actual = bind_process(os.getpid(), cpus)
-    THREAD_MASKS.clear()
+    _forget_threads()
     return actual
 
 
@@ -58,32 +66,43 @@ def bind_thread(cpus: CpuSet) -> CpuSet:
     """Move the calling thread. Returns the mask as read back."""
     around = process_cpus()
     os.sched_setaffinity(0, cpus)
-    THREAD_MASKS[actual := current_cpus()] = around
+    _bound[_thread.get_native_id()] = actual = current_cpus()
+    THREAD_MASKS[actual] = around
     return actual
 
 
 def thread_restorer() -> Callable[[], bool]:
     """A function that puts the calling thread's mask back, if it still has one of its own."""
-    thread, before = _thread.get_native_id(), current_cpus()
+    thread, before, around = _thread.get_native_id(), current_cpus(), process_cpus()
+    was_bound = thread in _bound
 
     def restore() -> bool:
-        with contextlib.suppress(OSError):  # It may be gone, or its old CPUs offline.
-            if CpuSet(os.sched_getaffinity(thread)) not in THREAD_MASKS:
-                return False
-            os.sched_setaffinity(thread, before)
+        if (own := _bound.pop(thread, None)) is None:
+            return False
+        now = THREAD_MASKS.get(own, around)  # The process's block may have ended meanwhile.
+        with contextlib.suppress(OSError):  # The thread may be gone, or its old CPUs offline.
+            os.sched_setaffinity(thread, before if was_bound or now == around else now)
+        if was_bound:
+            _bound[thread], THREAD_MASKS[before] = before, now
+        if own not in _bound.values():
+            THREAD_MASKS.pop(own, None)
         return True
 
     return restore
 
 
 def masks_restorer() -> Callable[[], None]:
-    """A function that puts every thread's present mask back."""
-    before, default, given = thread_masks(os.getpid()), process_cpus(), dict(THREAD_MASKS)
+    """A function that puts every thread's present mask back, unless it binds itself meanwhile."""
+    before, default = thread_masks(os.getpid()), process_cpus()
+    bound, given = dict(_bound), dict(THREAD_MASKS)
 
     def restore() -> None:
-        _restore_masks(before, default)
-        THREAD_MASKS.clear()
-        THREAD_MASKS.update(given)
+        me = _thread.get_native_id()
+        since = {thread: mask for thread, mask in _bound.items() if thread != me}
+        _restore_masks(before | since, default)
+        _forget_threads()
+        _bound.update(bound | since)
+        THREAD_MASKS.update(given | dict.fromkeys(since.values(), default))
 
     return restore
 

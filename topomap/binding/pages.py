@@ -81,9 +81,7 @@ def fresh_array(
     machine: Machine, shape: Shape, dtype: DTypeLike, nodes: Sequence[int], notices: Notices
 ) -> NDArray[Any]:
     """It has a mapping of its own: malloc reuses touched pages, and a policy would outlive it."""
-    dimensions, kind = dimensions_of(shape), numpy.dtype(dtype)
-    if kind.hasobject:
-        raise TypeError("an array of Python objects holds only pointers, so it cannot be placed")
+    dimensions, kind = array_form(shape, dtype)
     size = math.prod(dimensions) * kind.itemsize
     if not size or not nodes or not machine.is_live:
         return numpy.zeros(dimensions, kind)
@@ -113,11 +111,13 @@ def fresh_array(
     return numpy.ndarray(dimensions, kind, raw)
 
 
-def dimensions_of(shape: Shape) -> tuple[int, ...]:
-    dimensions = tuple(map(operator.index, numpy.ravel(numpy.array(shape, object))))
+def array_form(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.dtype[Any]]:
+    dimensions = tuple(map(operator.index, numpy.atleast_1d(numpy.array(shape, object))))
     if min(dimensions, default=0) < 0:
         raise ValueError(f"the shape {dimensions} has a negative dimension")
-    return dimensions
+    if (kind := numpy.dtype(dtype)).hasobject:
+        raise TypeError("an array of Python objects holds only pointers, so it cannot be placed")
+    return dimensions, kind
 
 
 def _prefer(span: range, nodes: Sequence[int]) -> None:
@@ -225,10 +225,9 @@ def _span(buffer: Any) -> range:
         start, item, shape = buffer.data_ptr(), buffer.element_size(), buffer.shape
         strides = tuple(stride * item for stride in buffer.stride())
     else:
-        try:
-            array = buffer if isinstance(buffer, numpy.ndarray) else numpy.frombuffer(buffer, "B")
-        except BufferError as error:
-            raise ValueError(f"the buffer is not contiguous: {error}") from None
+        if not isinstance(array := buffer, numpy.ndarray):
+            view = memoryview(buffer)
+            array = numpy.frombuffer(view, "B") if view.c_contiguous else numpy.asarray(view)
         start, item, shape, strides = array.ctypes.data, array.itemsize, array.shape, array.strides
     size = item * math.prod(shape)
     # In any order of the axes, each step must be as long as all that the smaller steps cover.

@@ -17,7 +17,7 @@ from topomap.binding.commit import warn
 from topomap.binding.pages import (
     Shape,
     allocating_on,
-    dimensions_of,
+    array_form,
     fresh_array,
     gather,
     nodes_for,
@@ -174,13 +174,17 @@ class Workspace:
         _ = self.context
         machine, notices = load_for_binding()
         nodes = nodes_for(machine, self.devices[device] if near in (None, "") else near, notices)
-        if {n.id for n in machine.numa_nodes if n.cpus} == set(nodes) or not machine.is_live:
-            nodes = ()  # The pages will be there anyway.
-        if self.devices[device].kind == "cpu" and nodes:  # Such a driver would only call malloc.
-            array = fresh_array(machine, shape, dtype, nodes, notices)
+        dimensions, kind = array_form(shape, dtype)
+        hosts = {node.id for node in machine.numa_nodes if node.cpus}
+        is_anywhere = hosts == set(nodes) and (len(hosts) > 1 or len(machine.numa_nodes) == 1)
+        if is_anywhere or not machine.is_live:
+            nodes = ()
+        # A CPU's driver would only call malloc, and OpenCL has no empty buffers.
+        if (self.devices[device].kind == "cpu" and nodes) or 0 in dimensions:
+            array = fresh_array(machine, dimensions, kind, nodes, notices)
         else:
             with allocating_on(machine, nodes) if nodes else contextlib.nullcontext():
-                array = self._mapped(dimensions_of(shape), numpy.dtype(dtype), device)
+                array = self._mapped(dimensions, kind, device)
             gather(array, nodes, notices)  # The driver may have reused pages.
         warn(notices, 3)
         return array

@@ -178,6 +178,9 @@ def _whole_job(case: Situation) -> Layout:
     # As under Ray, the GPUs that it cannot see may have workers on the same cores.
     is_unasked = not (case.near or case.is_listed or case.scope.sliced)
     shared = len(gpus) == 1 and is_unasked and case.hides_gpus
+    if case.request.role == "thread" and (own := {gpu.pci for gpu in case.scope.gpus}):
+        # The process's own GPUs divide its cores, which leaves none for another GPU's thread.
+        shared |= any(device.kind == "gpu" and device.pci not in own for device in case.near)
     count = sum(device.name.startswith("gpu:") for device in gpus) or len(gpus)
     is_one_worker = case.each == "auto" or count <= case.each or case.options["omp"]
     return Layout(gpus, [gpus], [0], case.slices(gpus), shared, is_launcher=not is_one_worker)
