@@ -131,6 +131,13 @@ def on_a_fleet(tmp):
     many, few = race([TOPOMAP, "diff", *files], [TOPOMAP, "diff", *files[:50]], rounds=1)
     row("diff, 500 / 50 recordings of 256 CPUs", many[0], few[0], 11)
     row("", many[1], few[1], 1.25, "MB")
+    firmware = "sys/class/infiniband/mlx5_0/fw_ver"
+    odd = [
+        build(gpus=8, opencl=False).set(firmware, str(n)).write(f"{tmp}/odd{n}.tar.gz")
+        for n in range(200)
+    ]
+    many, few = race(partial(topomap.diff, odd), partial(topomap.diff, odd[:50]), rounds=1)
+    row("diff, 200 / 50 machines that all differ", many[0], few[0], 4.4)
 
 
 def on_a_gpu():

@@ -209,4 +209,4 @@ def test_gpu_memory_from_amds_driver(cli, tmp_path):
     built = built.set(f"{PCI}/{built.load().gpus[1].pci}/mem_info_vram_total", str(3 << 30))
     topomap.record(file := tmp_path / "r.tar.gz", built.load())
     assert [each.memory_bytes >> 30 for each in topomap.load(file).devices] == [2, 1, 1, 3, 1, 1]
-    assert re.search("gpu:1 .*3 GiB", cli("show", "--all", "--from", file).out)
+    assert re.search(r"(?s)gpu:1 [^G]*3\W+GiB", cli("show", "--all", "--from", file).out)

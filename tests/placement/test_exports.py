@@ -1,11 +1,7 @@
 """Real consumers take our exports."""
 
 import csv
-import getpass
-import os
 import shlex
-import socket
-import subprocess
 
 import pytest
 
@@ -17,8 +13,8 @@ from tests.helpers import (
     masks,
     public_file,
     shell,
-    wait_until,
 )
+from tests.slurm import one_node_slurm
 from topomap.testing import build
 
 
@@ -68,45 +64,10 @@ def test_a_rankfile_cannot_share_cores(refused):
     assert "whole cores" in refused("plan", "--format", "rankfile", "--workers", 5000)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
-
-
 @pytest.fixture
-def slurm(cli, tmp_path, two_cores):
-    """A one-node Slurm on loopback. Its gres.conf is ours, for a GPU whose file is /dev/null."""
-    sockets = len(two_cores.packages)
-    shape = {"packages": sockets, "cores_per_node": len(two_cores.cores) // sockets}
-    built = build(**shape, threads_per_core=len(two_cores.cores[0]), gpus=1)
-    gres = cli("show", "--format", "gres", "--from", built.write(tmp_path / "m.tar.gz")).out
-    (tmp_path / "gres.conf").write_text(gres.replace("nvidia0", "null"))
-    hardware = shell("slurmd", "-C").stdout.splitlines()[0].split(" ", 1)[1]
-    settings = f"""
-        ClusterName=test SlurmctldHost=localhost(127.0.0.1) AuthType=auth/none CredType=cred/none
-        SlurmctldPort={free_port()} SlurmdPort={free_port()} MpiDefault=none GresTypes=gpu
-        CommunicationParameters=NoInAddrAny,NoCtldInAddrAny
-        SlurmUser={getpass.getuser()} SlurmdUser={getpass.getuser()}
-        StateSaveLocation={tmp_path} SlurmdSpoolDir={tmp_path}
-        SlurmctldPidFile={tmp_path}/c.pid SlurmdPidFile={tmp_path}/d.pid
-        SlurmctldLogFile={tmp_path}/c.log SlurmdLogFile={tmp_path}/d.log
-        ProctrackType=proctrack/pgid TaskPlugin=task/affinity SelectType=select/cons_tres
-    """.split()
-    settings.append(f"NodeName=localhost NodeAddr=127.0.0.1 {hardware} Gres=gpu:1")
-    settings.append("PartitionName=all Nodes=ALL Default=YES State=UP")
-    (tmp_path / "slurm.conf").write_text("\n".join(settings) + "\n")
-    os.environ["SLURM_CONF"] = str(tmp_path / "slurm.conf")
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    daemons = [
-        subprocess.Popen(c.split(), **quiet) for c in ("slurmctld -D", "slurmd -D -N localhost")
-    ]
-    try:
-        wait_until(lambda: "idle" in shell("sinfo", "-h", "-o", "%T", check=False).stdout)
+def slurm(tmp_path, two_cores):
+    with one_node_slurm(tmp_path, two_cores):
         yield
-    finally:
-        for daemon in daemons:
-            daemon.terminate()
-            daemon.wait()
 
 
 @pytest.mark.large

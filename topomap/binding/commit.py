@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Self
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
 from topomap.binding.log import log, signed
-from topomap.binding.observe import openmp_libraries
 from topomap.decision import state
 from topomap.decision.request import Binding
 from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
+from topomap.sysfs.process import openmp_libraries
 
 if TYPE_CHECKING:
     from topomap.binding.pools import Change

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -24,7 +23,13 @@ from topomap.discovery.source import (
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, ParseError
 from topomap.placement.values import Placement
-from topomap.sysfs.process import children_by_parent, has_own_proc, initial_environment, parent_of
+from topomap.sysfs.process import (
+    children_by_parent,
+    has_own_proc,
+    initial_environment,
+    openmp_libraries,
+    parent_of,
+)
 
 
 def current_placement() -> Placement | None:
@@ -119,19 +124,6 @@ def _mask_of(pid: int) -> CpuSet | None:
         return CpuSet(os.sched_getaffinity(pid))
     except (OSError, AttributeError):  # it is gone, or this is not Linux
         return None
-
-
-def loaded_libraries() -> list[str]:
-    try:
-        with open("/proc/self/maps", errors="replace") as maps:
-            return sorted(set(re.findall(r" (/.*\.so[^/\n]*)$", maps.read(), re.MULTILINE)))
-    except OSError:
-        return []
-
-
-def openmp_libraries() -> list[str]:
-    """Those that this process has loaded."""
-    return [file for file in loaded_libraries() if re.search(r"/lib[gi]?omp5?[-.][^/]*$", file)]
 
 
 def _before_openmp(mask: CpuSet) -> CpuSet | None:

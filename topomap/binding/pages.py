@@ -156,12 +156,13 @@ def gather(buffer: object, nodes: Sequence[int], notices: Notices) -> None:
 def _move(span: range, nodes: Sequence[int], notices: Notices) -> dict[int, int]:
     """Pages that are on one of the nodes stay there."""
     for pages in _batches(span) if nodes else ():
-        before = len(pages) + 1
-        # The kernel gives up on a list after a page that it cannot move, so go on while it helps.
-        while 0 < len(pages := _astray(pages, nodes)) < before:
-            before, turns = len(pages), pages // _HUGE % len(nodes)
-            for turn, node in enumerate(nodes):
-                _move_pages(pages[turns == turn], node)
+        turns = (pages := _astray(pages, nodes)) // _HUGE % len(nodes)
+        for turn in numpy.unique(turns):
+            _move_pages(pages[turns == turn], nodes[turn])
+        # The kernel gives up on a list after a huge page that it cannot move.
+        runs = (pages := _astray(pages, nodes)) // _HUGE
+        for run in numpy.unique(runs):
+            _move_pages(pages[runs == run], nodes[int(run) % len(nodes)])
     why = "a driver has locked them, another process shares them, or the node is full"
     _check(found := _locate(span), nodes or list(found), why, notices)
     return found

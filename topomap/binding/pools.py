@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from topomap.binding.observe import loaded_libraries, openmp_libraries
 from topomap.decision.state import THREADPOOLCTL
 from topomap.model.errors import Notices, listing
 from topomap.placement.values import Placement
-from topomap.sysfs.process import is_forked
+from topomap.sysfs.process import is_forked, loaded_libraries, openmp_libraries
 
 _LIBRARY = re.compile(r"/lib([gi]?omp5?[-.]|(scipy_)?openblas|mkl_rt|blis|flexiblas)[^/]*$")
 _OLDEST = (3, 7)  # Earlier releases of threadpoolctl can deadlock with dlopen.

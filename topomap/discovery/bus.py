@@ -10,8 +10,10 @@ from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.links import Hop, hops
 from topomap.model.network import Nic, unnamed
-from topomap.model.parts import PciDevice, is_network, nodes_of
+from topomap.model.parts import Link, PciDevice, is_network, nodes_of
 from topomap.model.paths import under_switches, upstream
+from topomap.vendors import vendor_with_id
+from topomap.vendors.base import Vendor
 from topomap.vendors.classes import may_compute
 
 
@@ -57,9 +59,44 @@ class Bus:
         return under_switches(chain[0], hidden) if hidden else chain
 
     def hops(self, address: PciAddress | None) -> list[Hop]:
+        """The links from a device up to the root. A card's first is that of its slot."""
         if not address or address not in self._hardware.pci_classes:
             return []
-        return hops(self.upstream(address), self._hardware.link)
+        chain = self.upstream(address)
+        first, *rest = hops(chain[len(self.card_ports(address)) :], self._hardware.link)
+        if first.below.width and first.below.width < (first.possible_width or 0):
+            vendor = _maker_of_gpu(chain[0])
+            is_resting = vendor and vendor.rests_link(self._source.files, address, first)
+            first = first._replace(is_resting=bool(is_resting))
+        return [first, *rest]
+
+    def link(self, address: PciAddress) -> Link:
+        """A card's is that of its slot, since the link to a switch on the card says nothing."""
+        own = self._hardware.link(address)
+        ports = self.card_ports(address) if address in self._hardware.pci_classes else ()
+        return self._hardware.link(ports[-1]) if ports and not own.silent else own
+
+    def card_ports(self, address: PciAddress) -> tuple[PciAddress, ...]:
+        """The downstream and the upstream port of a switch that is part of a GPU's card."""
+        vendor = _maker_of_gpu(self.device(address))
+        ports = self.upstream(address)[1:3] if vendor and vendor.bridge_ids else []
+        if not vendor or len(ports) < 2 or any(p.vendor_id not in vendor.bridge_ids for p in ports):
+            return ()
+        # The same makers have chipsets, which are switches too, but serve other devices as well.
+        ends = self._below_switches.get(ports[1].address, [])
+        is_own = all(end.vendor_id == vendor.pci_id for end in ends)
+        is_alone = sum(may_compute(end.class_id) for end in ends) == 1
+        return tuple(port.address for port in ports) if is_own and is_alone else ()
+
+    @cached_property
+    def _below_switches(self) -> dict[PciAddress, list[PciDevice]]:
+        """By upstream port: the devices on the downstream ones, without virtual functions."""
+        below: dict[PciAddress, list[PciDevice]] = {}
+        for address in self._hardware.pci_classes:
+            chain = self.upstream(address)
+            if len(chain) > 2 and not self._hardware.physical_function(address):
+                below.setdefault(chain[2].address, []).append(chain[0])
+        return below
 
     @cached_property
     def nics(self) -> tuple[Nic, ...]:
@@ -71,3 +108,7 @@ class Bus:
         nics = (*hardware.nics, *(unnamed(self.device(address)) for address in others))
         on_bus = (nic for nic in nics if all(a in classes for a in nic.addresses))
         return tuple(sorted(on_bus, key=lambda nic: (min(nic.addresses), nic.port is None)))
+
+
+def _maker_of_gpu(device: PciDevice) -> type[Vendor] | None:
+    return vendor_with_id(device.vendor_id) if may_compute(device.class_id) else None

@@ -11,7 +11,7 @@ from topomap.discovery.selectors import targets
 from topomap.model.arguments import NumbersOrSelectors, Selector, numbers_or_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
-from topomap.model.errors import ParseError, SelectorError
+from topomap.model.errors import ParseError, SelectorError, quoted
 
 if TYPE_CHECKING:
     from topomap.discovery.machine import Machine
@@ -49,8 +49,9 @@ def cpu_set(machine: Machine, given: NumbersOrSelectors) -> CpuSet:
     try:
         return evaluate(machine, [_unambiguous(machine, word) for word in text.split()])[0]
     except SelectorError as error:
-        has_words = re.search(r"[^\d,-]", text)
-        raise ParseError(f"{as_list}, and {error}") if has_words else as_list from None
+        is_list = re.fullmatch(r"\d+(-\d+)?(,\d+(-\d+)?)*", text)
+        cause = as_list if is_list else error
+        raise ParseError(f"{quoted(text)} is not a CPU list such as 0-3,8, and {cause}") from None
 
 
 def _unambiguous(machine: Machine, word: str) -> str:

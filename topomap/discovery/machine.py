@@ -132,11 +132,11 @@ class Machine:
         return tuple(d for d in self.devices if d.locality != "unknown" and d.cpus & cpus)
 
     def link(self, selector: Selector) -> Link:
-        """A device's PCIe link, read now. A suspended device is left asleep."""
+        """A device's PCIe link, read now: for a card, its slot's. A suspended one stays asleep."""
         address = selector if isinstance(selector, PciAddress) else self.device(selector).pci
         if address is None:
             raise SelectorError(f"'{as_text(selector)}' is not a PCI device, so it has no link")
-        return self.hardware.link(address)
+        return self.bus.link(address)
 
     @cached_property
     def graph(self) -> networkx.Graph[str]:

@@ -49,7 +49,8 @@ _PCI_FILES = (
     "local_cpus local_cpulist numa_node max_link_speed power/runtime_status "
     "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type "
 ) + " ".join(vendor.recorded_attributes for vendor in VENDORS)
-_NAME_FILES = {"": "operstate speed node_type ibdev", "ports/#": "state rate link_layer"}
+_WAKING_FILES = " ".join((*pci.WAKING_ATTRIBUTES, *(v.waking_attributes for v in VENDORS)))
+_NAME_FILES = {"": "operstate speed node_type ibdev fw_ver", "ports/#": "state rate link_layer"}
 # Only these lines are kept: others hold serial numbers on some machines.
 _LINES = {"proc/cpuinfo": r"(processor|vendor_id|cpu family|model|model name)\s*:|$"}
 
@@ -141,7 +142,7 @@ class Snapshot:
                 continue
             self._copy_all("", _PCI_FILES, folder)
             if not pci.is_asleep(self._files, address):
-                self._copy_all("", " ".join(pci.WAKING_ATTRIBUTES), folder)
+                self._copy_all("", _WAKING_FILES, folder)
             for link in ("driver", "physfn"):
                 self._copy_link(f"{folder}/{link}")
             if self._files.exists(f"{folder}/iommu_group"):

@@ -5,24 +5,25 @@ from collections.abc import Callable, Iterable, Iterator
 
 from topomap.decision.plan import plan
 from topomap.discovery.machine import Machine
-from topomap.health.findings import NOT_RECORDED, Finding, Unchecked
+from topomap.health.findings import NOT_RECORDED, SEVERITIES, Card, Finding, Unchecked, listed
 from topomap.health.pcie import check_paths
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import listing
 from topomap.vendors.lists import NO_DEVICE
 
-_SEVERITIES = ("error", "warning", "info")
-
+Report = tuple[list[Finding], list[Unchecked]]
 Check = Callable[[Machine], Iterator[Finding | Unchecked]]
 
 
-def report(
-    machine: Machine, more: Iterable[Finding | Unchecked] = ()
-) -> tuple[list[Finding], list[Unchecked]]:
-    results = dict.fromkeys((*more, *(each for check in CHECKS for each in check(machine))))
+def report(machine: Machine) -> Report:
+    return sorted_report(each for check in CHECKS for each in check(machine))
+
+
+def sorted_report(results: Iterable[Finding | Unchecked]) -> Report:
+    results = dict.fromkeys(results)
     findings = [each for each in results if isinstance(each, Finding)]
-    findings.sort(key=lambda finding: _SEVERITIES.index(finding.severity))
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
     return findings, [each for each in results if isinstance(each, Unchecked)]
 
 
@@ -34,15 +35,20 @@ def _on_bus(machine: Machine) -> list[Device]:
     return [gpu for gpu in machine.gpus if gpu.pci in machine.hardware.pci_classes]
 
 
+def _cards(gpus: Iterable[Device]) -> tuple[Card, ...]:
+    return tuple(dict.fromkeys(Card(gpu.parent or gpu.name, gpu.pci) for gpu in gpus if gpu.pci))
+
+
 def _locality(machine: Machine) -> Iterator[Finding]:
-    hidden = [gpu.name for gpu in _on_bus(machine) if gpu.locality == "unknown"]
+    hidden = _cards(gpu for gpu in _on_bus(machine) if gpu.locality == "unknown")
     nodes = sum(bool(node.cpus) for node in machine.numa_nodes)
     if hidden and nodes > 1:
         yield Finding(
             "locality-hidden",
             "warning",
-            f"there are {nodes} NUMA nodes, but firmware gives none for {listing(hidden, 4)}",
+            f"there are {nodes} NUMA nodes, but firmware gives none for {listed(hidden)}",
             "give your cloud's NCCL topology file, or what `topomap bench` suggests, to --locality",
+            hidden,
         )
 
 
@@ -50,9 +56,9 @@ def _numa_balancing(machine: Machine) -> Iterator[Finding | Unchecked]:
     if sum(bool(node.cpus) for node in machine.numa_nodes) < 2 or not machine.gpus:
         return
     if machine.health.numa_balancing:
-        names = tuple(gpu.name for gpu in machine.gpus)
-        evidence = f"the kernel moves pages between nodes, which stalls {listing(names, 4)}"
-        yield Finding("numa-balancing", "info", evidence, "sysctl kernel.numa_balancing=0", names)
+        cards = _cards(machine.gpus)
+        evidence = f"the kernel moves pages between nodes, which stalls {listed(cards)}"
+        yield Finding("numa-balancing", "info", evidence, "sysctl kernel.numa_balancing=0", cards)
     elif machine.health.numa_balancing is None and not machine.is_live:
         yield Unchecked("numa-balancing", NOT_RECORDED)
 
@@ -75,16 +81,10 @@ def _from_warnings(machine: Machine) -> Iterator[Finding]:
 
 
 def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
-    assert gpu.pci is not None
-    if machine.hardware.driver(gpu.pci) == "":
-        evidence = f"no kernel driver is bound to {gpu.name} ({gpu.pci})"
-        yield Finding(
-            "no-driver",
-            "error",
-            evidence,
-            "install or load its driver; dmesg may say why",
-            (gpu.name,),
-        )
+    (card,) = cards = _cards([gpu])
+    if machine.hardware.driver(card.address) == "":
+        fix = "install or load its driver; dmesg may say why"
+        yield Finding("no-driver", "error", f"no kernel driver is bound to {card}", fix, cards)
     if gpu.locality == "unknown" or not gpu.cpus:
         return
     nodes = [node for node in machine.numa_nodes if node.id in gpu.numa_nodes]
@@ -92,22 +92,24 @@ def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
         yield Finding(
             "node-without-memory",
             "warning",
-            f"{gpu.name} is on NUMA node {nodes[0].id}, which has no memory",
+            f"{card} is on NUMA node {nodes[0].id}, which has no memory",
             "fit memory to that node's channels, or choose fewer nodes a socket in firmware",
+            cards,
         )
     home = gpu.cpus.union(*(node.cpus for node in nodes))
     far = {
         irq: cpus
-        for irq, cpus in machine.hardware.interrupt_cpus(gpu.pci).items()
+        for irq, cpus in machine.hardware.interrupt_cpus(card.address).items()
         if not cpus & home
     }
     if far:
         yield Finding(
             "interrupts-far",
             "warning",
-            f"interrupt(s) {listing([str(irq) for irq in far], 4)} of {gpu.name} go to CPUs "
+            f"interrupt(s) {listing([str(irq) for irq in far], 4)} of {card} go to CPUs "
             f"{CpuSet().union(*far.values())}, on another node",
             f"write {gpu.cpus} to /proc/irq/N/smp_affinity_list, or configure irqbalance",
+            cards,
         )
 
 
@@ -125,17 +127,18 @@ def _process_limits(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             "cpuset-far",
             "warning",
-            f"no allowed CPU ({allowed}) is near {listing([g.name for g in cut_off], 4)}",
+            f"no allowed CPU ({allowed}) is near {listed(_cards(cut_off))}",
             _ask_for_cpus(cut_off),
+            _cards(cut_off),
         )
     elif allowed != machine.cpus and machine.catalog.visible:
         gpus = machine.catalog.visible
         workers = (*plan(machine), *plan(machine, devices=gpus, gpus_per_worker=len(gpus)))
         far = {name for worker in workers if worker.fit == "remote" for name in worker.devices}
         if short := [gpu for gpu in gpus if gpu.name in far]:
-            names = listing([gpu.name for gpu in short], 4)
+            names = listed(cards := _cards(short))
             evidence = f"too few allowed CPUs ({allowed}) are near {names}, so far ones are used"
-            yield Finding("cpuset-tight", "info", evidence, _ask_for_cpus(short))
+            yield Finding("cpuset-tight", "info", evidence, _ask_for_cpus(short), cards)
     if (quota := machine.cpu_quota) and quota < len(allowed):
         evidence = f"a cgroup allows {quota:g} CPUs' worth of time on {len(allowed)} CPUs"
         yield Finding(

@@ -13,7 +13,7 @@ class Fault(Enum):
     WORSE_ON_USED_PORT = auto()
     WORSE_ON_USED_RDMA_ADAPTER = auto()
     ON_MAIN_DEVICE = auto()  # a GPU, a NIC or a drive
-    UNBOUND = auto()  # a GPU, or a NIC in use, has no driver that the host can use
+    UNBOUND = auto()  # a GPU, an accelerator or a NIC in use has no driver that the host can use
 
 
 class Fact(NamedTuple):
@@ -54,6 +54,7 @@ PACKAGES = Fact(
 
 # A network adapter
 RDMA_DEVICE = Fact("RDMA device", Fault.WORSE_ON_USED_RDMA_ADAPTER)
+FIRMWARE = Fact("firmware", Fault.NEVER, is_setting=True)
 PORT_TYPE = Fact("{port} type", Fault.WORSE_ON_USED_PORT)
 PORT_STATE = Fact("{port} state", Fault.WORSE_ON_USED_PORT)
 PORT_RATE = Fact("{port} rate", Fault.WORSE_ON_USED_PORT, unit=" Gb/s")
@@ -66,6 +67,9 @@ ACS = Fact("ACS redirection", Fault.NEVER, is_setting=True)
 VIRTUAL_FUNCTIONS = Fact("virtual functions", Fault.NEVER, is_setting=True)
 DRIVER_VERSION = Fact("driver version", Fault.NEVER, is_setting=True)
 DRIVER = Fact("driver", Fault.UNBOUND, is_setting=True, explains=(DRIVER_VERSION, RDMA_DEVICE))
+COMPUTE_DRIVER = Fact(
+    "compute driver", Fault.WORSE, is_setting=True, explains=(DRIVER, DRIVER_VERSION)
+)
 
 # A PCIe link
 LINK_WIDTH = Fact("link width", Fault.WORSE)
@@ -75,5 +79,12 @@ LINK_BANDWIDTH = Fact("link bandwidth", Fault.WORSE, unit=" GB/s")
 LINK = Fact(
     "link",
     Fault.WORSE,
-    explains=(BEST_LINK_SPEED, DRIVER, DRIVER_VERSION, RDMA_DEVICE, PORT_STATE.at(1)),
+    explains=(
+        BEST_LINK_SPEED,
+        COMPUTE_DRIVER,
+        DRIVER,
+        DRIVER_VERSION,
+        RDMA_DEVICE,
+        PORT_STATE.at(1),
+    ),
 )

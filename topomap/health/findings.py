@@ -1,18 +1,62 @@
 """What `doctor`'s checks give."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
+from topomap.discovery.interconnect import adapters
+from topomap.discovery.machine import Machine
+from topomap.model.address import PciAddress
+from topomap.model.errors import listing
+
 NOT_RECORDED = "not recorded"
+SEVERITIES = ("error", "warning", "info")  # The first two are real problems.
+CODES = (
+    "acs-redirect", "cpu-quota", "cpuset-far", "cpuset-tight", "firmware-conflict",
+    "interrupts-far", "iommu-translated", "link-bottleneck", "link-down", "link-narrow",
+    "link-slow", "locality-hidden", "memory-policy-refused", "no-driver", "node-without-memory",
+    "numa-balancing", "opencl-ambiguous", "opencl-broken", "opencl-duplicate",
+    "opencl-unregistered", "override-conflict", "override-missing", "pcie-errors",
+    "rdma-port-down", "slot-limited", "unexpected", "visibility",
+)  # fmt: skip
+
+
+class Card(NamedTuple):
+    """A GPU, an accelerator or a NIC. Names shift when a card is lost, so each has its address."""
+
+    name: str
+    address: PciAddress
+
+    def __str__(self) -> str:
+        return self.name if str(self.address) in self.name else f"{self.name} at {self.address}"
 
 
 class Finding(NamedTuple):
     code: str
-    severity: str  # error | warning | info; the first two are real problems
+    severity: str
     evidence: str
     fix: str
-    devices: tuple[str, ...] = ()  # the GPUs and NICs that a hardware finding affects
+    cards: tuple[Card, ...] = ()  # those that it affects
+    is_harmless: bool = False  # so that not even --fail-on makes it fail
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        return tuple(card.name for card in self.cards)
 
 
 class Unchecked(NamedTuple):
     code: str  # of the finding that could not be looked for
     reason: str
+
+
+def cards_of(machine: Machine) -> dict[PciAddress, Card]:
+    """The one name that each card has throughout a report."""
+    names = {d.pci: d.name for d in machine.catalog.devices if d.pci and not d.parent}
+    return {address: Card(name, address) for address, name in (adapters(machine) | names).items()}
+
+
+def listed(cards: Iterable[Card], most: int = 4) -> str:
+    return listing(list(map(str, cards)), most)
+
+
+def is_healthy(findings: Iterable[Finding]) -> bool:
+    return all(finding.severity == "info" for finding in findings)

@@ -9,13 +9,21 @@ from typing import NamedTuple
 
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
-from topomap.health.compare import Difference, compare
-from topomap.health.pairing import merged
+from topomap.health.compare import compare
+from topomap.health.grouping import Groups
 from topomap.health.profile import Profile, profile
 from topomap.model.errors import FormatError, TopomapError
 
 Subject = str | os.PathLike[str] | Machine
 _NOT_RECORDINGS = (".json", ".md", ".txt", ".log", ".err", ".tsv", ".csv", ".tmp")
+
+
+class Difference(NamedTuple):
+    what: str
+    expected: str
+    found: str
+    is_fault: bool = True  # hardware is lost or degraded, or the layout has changed
+    devices: tuple[str, ...] = ()  # the affected GPUs and NICs, by their names in the norm
 
 
 class Group(NamedTuple):
@@ -52,27 +60,26 @@ def diff(
         subjects.append(load(opencl=False))
     names = [_name(subject, number) for number, subject in enumerate(subjects)]
     # Only one profile of each sort is kept.
-    sorts: dict[int, list[tuple[Profile, list[int]]]] = {}
+    sorts: dict[int, Groups] = {}
     unreadable = []
     for number, result in enumerate(_profiles(subjects)):
         if isinstance(result, str):
             unreadable.append(Unreadable(names[number], result))
         else:
-            _join(
-                sorts.setdefault(hash(repr((result.layout, result.parts, result.links))), []),
-                result,
-                [number],
-            )
+            sort = hash(repr((result.layout, result.parts, result.links)))
+            sorts.setdefault(sort, Groups()).add(result, [number])
         if progress:
             progress(number + 1, len(subjects))
     # A machine that recorded less may be like several groups, and joins the largest.
-    groups: list[tuple[Profile, list[int]]] = []
-    for one, members in sorted((each for alike in sorts.values() for each in alike), key=_order):
-        _join(groups, one, members)
-    groups.sort(key=_order)
+    joined = Groups()
+    for one, members in sorted(
+        (each for sort in sorts.values() for each in sort.found), key=_order
+    ):
+        joined.add(one, members)
+    groups = sorted(joined.found, key=_order)
     return Diff(
         tuple(
-            Group(tuple(names[n] for n in sorted(members)), tuple(compare(groups[0][0], one)))
+            Group(tuple(names[n] for n in sorted(members)), _differences(groups[0][0], one))
             for one, members in groups
         ),
         tuple(unreadable),
@@ -83,14 +90,11 @@ def _order(group: tuple[Profile, list[int]]) -> tuple[int, int]:
     return -len(group[1]), min(group[1])
 
 
-def _join(groups: list[tuple[Profile, list[int]]], one: Profile, members: list[int]) -> None:
-    for position, (theirs, others) in enumerate(groups):
-        if not compare(theirs, one):
-            others += members
-            # Merging keeps two unlike machines from joining through a third that recorded less.
-            groups[position] = merged(theirs, one), others
-            return
-    groups.append((one, members))
+def _differences(norm: Profile, other: Profile) -> tuple[Difference, ...]:
+    return tuple(
+        Difference(*change[:4], tuple(norm.names[address] for address in change.cards))
+        for change in compare(norm, other)
+    )
 
 
 def _name(subject: str | Machine, number: int) -> str:

@@ -3,32 +3,47 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from topomap.health.facts import NUMA_NODE
-from topomap.health.profile import Part, Profile
+from topomap.health.profile import BRIDGE, Part, Profile
 from topomap.model.address import PciAddress
 
 Pairs = Mapping[PciAddress, PciAddress]  # the norm's parts, and the other machine's
 
 # What two parts of one kind must share, from the surest to the least sure.
-_LIKENESSES: tuple[Callable[[PciAddress, Part], Hashable], ...] = (
-    lambda address, part: (part.model, part.slot, address),
-    lambda address, part: (part.model, part.slot, part.facts[NUMA_NODE]),
-    lambda address, part: (part.model, address),
-    lambda address, part: (part.model, part.facts[NUMA_NODE]),
-    lambda address, part: part.model,
-    lambda address, part: address,
+_LIKENESSES: tuple[Callable[[PciAddress, Part, Hashable], Hashable], ...] = (
+    lambda address, part, slot: (part.model, slot, address),
+    lambda address, part, slot: (part.model, slot, part.facts[NUMA_NODE]),
+    lambda address, part, slot: (part.model, address),
+    lambda address, part, slot: (part.model, part.facts[NUMA_NODE]),
+    lambda address, part, slot: part.model,
+    lambda address, part, slot: address,
 )
+
+
+def slots(*profiles: Profile) -> list[dict[PciAddress, Hashable]]:
+    """Where each machine's parts are plugged in, in terms that outlast a renumbering of buses.
+
+    Firmware may renumber the roots too, but keeps their order.
+    """
+    roots = [sorted({part.root for part in each.parts.values()}) for each in profiles]
+    lists_all = all(BRIDGE in each.kinds and not each.is_virtual for each in profiles)
+    by_order = lists_all and len(set(map(len, roots))) == 1
+    return [
+        {a: (own.index(p.root) if by_order else p.root, p.path) for a, p in each.parts.items()}
+        for each, own in zip(profiles, roots, strict=True)
+    ]
 
 
 def pair(norm: Profile, other: Profile) -> Pairs:
     kinds = set(norm.kinds).intersection(other.kinds)
     ours, theirs = ({a: p for a, p in m.parts.items() if p.kind in kinds} for m in (norm, other))
-    pairs = {}
+    pairs, (our_slots, their_slots) = {}, slots(norm, other)
     for likeness in _LIKENESSES:
         spare: dict[Hashable, list[PciAddress]] = {}
         for address, part in theirs.items():
-            spare.setdefault((part.kind, likeness(address, part)), []).append(address)
+            key = part.kind, likeness(address, part, their_slots[address])
+            spare.setdefault(key, []).append(address)
         for address, part in list(ours.items()):
-            if alike := spare.get((part.kind, likeness(address, part))):
+            if alike := spare.get((part.kind, likeness(address, part, our_slots[address]))):
                 pairs[address] = alike.pop(0)
                 del ours[address], theirs[pairs[address]]
     return dict(sorted(pairs.items()))

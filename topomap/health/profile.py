@@ -9,6 +9,7 @@ from topomap.decision.plan import network_of
 from topomap.discovery.machine import Machine
 from topomap.health import facts
 from topomap.health.facts import Fact, Facts
+from topomap.health.findings import cards_of
 from topomap.health.pcie import idling_links, is_down, is_virtual
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
@@ -21,13 +22,15 @@ GPU, NIC, DRIVE, BRIDGE, OTHER = "GPU", "NIC", "NVMe drive", "PCI bridge", "PCI 
 BUILT_IN = "built-in PCI device"  # a function of the chipset, which firmware may hide
 MAIN = (GPU, NIC, DRIVE)
 _NVSWITCH_CLASS = 0x0680
+_PRESENCE: dict[bool | None, str] = {True: "present", False: "missing"}
 
 
 class Part(NamedTuple):
     kind: str
     model: str  # the vendor and device ids
     parent: PciAddress | None
-    slot: str  # the path from the PCI root, which stays the same when buses are renumbered
+    root: str
+    path: str  # from the root, in device and function numbers, which firmware does not choose
     facts: Facts
 
 
@@ -38,7 +41,7 @@ class Profile(NamedTuple):
     parts: dict[PciAddress, Part]
     # Between the GPUs whose direct links are known: the kind and the count, or "none".
     links: dict[tuple[PciAddress, PciAddress], tuple[str, int | None]]
-    names: dict[PciAddress, str]  # for messages only
+    names: dict[PciAddress, str]  # of the cards
     used_ports: frozenset[tuple[PciAddress, int | None]]
     is_virtual: bool
 
@@ -49,9 +52,7 @@ def profile(machine: Machine) -> Profile:
     if isinstance(machine.hardware, SysfsHardware):
         kinds += (DRIVE, BRIDGE, OTHER, BUILT_IN)
     nodes = [node for node in machine.numa_nodes if node.memory_kind != "gpu"]
-    nics = [nic for nic in machine.bus.nics if nic.is_named and not nic.members]
-    names = {nic.addresses[0]: nic.name for nic in reversed(nics)}
-    names |= {d.pci: d.name for d in machine.catalog.devices if d.pci and not d.parent}
+    names = {a: card.name for a, card in cards_of(machine).items() if card.name != str(a)}
     is_vm = is_virtual(machine)
     return Profile(
         {} if is_dump else _layout(machine),
@@ -82,24 +83,30 @@ def _layout(machine: Machine) -> Facts:
 
 
 def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[PciAddress, Part]:
-    gpus, idling, parts = {gpu.pci: gpu for gpu in machine.gpus}, idling_links(machine), {}
+    gpus = {gpu.pci: gpu for gpu in machine.gpus if gpu.pci}
+    idling, parts = idling_links(machine), {}
     parents = {
         address: machine.hardware.physical_function(address)
         for address in machine.hardware.pci_classes
     }
     virtual = Counter(parents.values())
     ports = _ports(machine)
+    inside = {port for gpu in gpus if gpu in parents for port in machine.bus.card_ports(gpu)}
     for address in sorted(address for address, parent in parents.items() if not parent):
         pci = machine.hardware.pci_device(address)  # as firmware has it, without overrides
         kind = GPU if address in gpus else _kind(pci, address in named)
         readings: _Readings = {
             facts.NUMA_NODE: str(CpuSet(pci.numa_nodes)) or "unknown",
-            **_link(machine, pci, kind, address in idling),
+            **({} if address in inside else _link(machine, pci, kind, idling)),
             **ports.get(address, {}),
         }
         if kind == GPU and not gpus[address].withheld:
             readings[facts.GPU_ACCESS] = "possible"
-        if kind in MAIN and (driver := machine.hardware.driver(address)) is not None:
+        if kind == GPU and (vendor := machine.inventory.owners.get(address)):
+            readings[facts.COMPUTE_DRIVER] = _PRESENCE.get(vendor.is_driven(address))
+        if (kind in MAIN or address in named) and (
+            driver := machine.hardware.driver(address)
+        ) is not None:
             readings[facts.DRIVER] = driver or "none"
             if driver:
                 readings[facts.DRIVER_VERSION] = machine.health.driver_version(driver)
@@ -113,7 +120,7 @@ def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[
             f"{pci.vendor_id:04x}:{pci.device_id:04x}" if pci.vendor_id and pci.device_id else ""
         )
         known = {fact: value for fact, value in readings.items() if value is not None}
-        parts[address] = Part(kind, model, pci.parent, _slot(machine, pci, is_vm), known)
+        parts[address] = Part(kind, model, pci.parent, *_slot(machine, pci, is_vm), known)
     return parts
 
 
@@ -123,13 +130,13 @@ def _kind(pci: PciDevice, is_named: bool) -> str:
     return OTHER if pci.parent or is_named or pci.class_id == _NVSWITCH_CLASS else BUILT_IN
 
 
-def _slot(machine: Machine, pci: PciDevice, is_vm: bool) -> str:
+def _slot(machine: Machine, pci: PciDevice, is_vm: bool) -> tuple[str, str]:
     """A VM's slots omit the PCI domain, because Hyper-V makes it from a device's instance id."""
     steps = (f"{d.address.device}.{d.address.function}" for d in machine.bus.upstream(pci.address))
-    return "/".join((*steps, pci.root.rpartition(":")[2] if is_vm else pci.root))
+    return pci.root.rpartition(":")[2] if is_vm else pci.root, "/".join(steps)
 
 
-def _link(machine: Machine, pci: PciDevice, kind: str, idles: bool) -> _Readings:
+def _link(machine: Machine, pci: PciDevice, kind: str, idling: Container[PciAddress]) -> _Readings:
     """Each link counts once, at the first function of its lower end."""
     is_upper_end = kind == BRIDGE and len(machine.bus.upstream(pci.address)) % 2
     if kind == BUILT_IN or is_upper_end or pci.address.function:
@@ -138,8 +145,8 @@ def _link(machine: Machine, pci: PciDevice, kind: str, idles: bool) -> _Readings
     state = "down" if is_down(machine, pci.address) else "up" if hop.below.width else None
     if kind == OTHER:  # an unknown device may slow or narrow its link when idle
         return {facts.LINK: state}
-    readings: _Readings = {facts.LINK: state, facts.LINK_WIDTH: hop.below.width}
-    if idles:
+    readings: _Readings = {facts.LINK: state, facts.LINK_WIDTH: hop.width}
+    if hop.lower in idling:
         has_both = hop.below.max_speed and (hop.above.max_speed or not hop.upper)
         return readings | {facts.BEST_LINK_SPEED: hop.possible_speed if has_both else None}
     bandwidth = hop.below.recorded_bandwidth if kind == NIC else None
@@ -165,7 +172,9 @@ def _ports(machine: Machine) -> dict[PciAddress, _Readings]:
     for nic in own_nics:
         own = ports.setdefault(nic.addresses[0], {})
         if sees_host:
-            own[facts.RDMA_DEVICE] = "present" if nic.addresses[0] in has_rdma else "missing"
+            own[facts.RDMA_DEVICE] = _PRESENCE[nic.addresses[0] in has_rdma]
+        if nic.port:
+            own[facts.FIRMWARE] = machine.health.firmware(nic.name)
         # Several interfaces of one adapter are left out, since only names tell them apart.
         if nic.port or (nic.addresses[0] not in has_rdma and counts[nic.addresses[0]] == 1):
             port = nic.port or None

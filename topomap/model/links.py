@@ -14,6 +14,12 @@ class Hop(NamedTuple):
     upper: PciAddress | None
     below: Link
     above: Link
+    is_resting: bool = False  # its GPU may have narrowed it, to save power
+
+    @property
+    def width(self) -> int | None:
+        """The lanes that it has under load."""
+        return self.possible_width if self.is_resting else self.below.width
 
     @property
     def possible_width(self) -> int | None:
@@ -37,6 +43,6 @@ def hops(upstream: Iterable[PciDevice], link: Callable[[PciAddress], Link]) -> l
 
 
 def path_limit(hops: Iterable[Hop]) -> float | None:
-    """GB/s through the narrowest link, at its present width. Its speed rises under load."""
-    limits = (pcie_bandwidth(h.possible_speed, h.below.width or h.possible_width) for h in hops)
+    """GB/s through the narrowest link, under load."""
+    limits = (pcie_bandwidth(h.possible_speed, h.width or h.possible_width) for h in hops)
     return min(filter(None, limits), default=None)

@@ -50,6 +50,9 @@ class Health:
     def driver_version(self, driver: str) -> str | None:
         return self._files.get(f"sys/module/{driver}/version", printable)
 
+    def firmware(self, rdma_device: str) -> str | None:
+        return self._files.get(f"sys/class/infiniband/{rdma_device}/fw_ver", printable) or None
+
     @property
     def numa_balancing(self) -> bool | None:
         """The lowest bit. The next moves pages only between tiers of memory."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterable
 
 RECORD = "topomap"  # the name of the memfd in which a pinned process keeps its state
@@ -157,3 +158,17 @@ def has_hosts_pids() -> bool:
         return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
     except OSError:  # a kernel without namespaces
         return True
+
+
+def loaded_libraries() -> list[str]:
+    """The shared libraries of this process."""
+    try:
+        with open("/proc/self/maps", errors="replace") as maps:
+            return sorted(set(re.findall(r" (/.*\.so[^/\n]*)$", maps.read(), re.MULTILINE)))
+    except OSError:
+        return []
+
+
+def openmp_libraries() -> list[str]:
+    """Those that this process has loaded."""
+    return [file for file in loaded_libraries() if re.search(r"/lib[gi]?omp5?[-.][^/]*$", file)]

@@ -11,6 +11,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices
 from topomap.model.hardware import Hardware, HwlocGpus, OsDevice
+from topomap.model.links import Hop
 from topomap.model.parts import PciDevice, PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files
@@ -67,6 +68,7 @@ class Vendor(ABC):
     nccl_attribute: ClassVar[str | None] = None  # marks its GPUs in a dump; a later vendor's wins
     gres_flag: ClassVar[str | None] = None  # has Slurm set only this vendor's variable
     bridge_ids: ClassVar[tuple[int, ...]] = ()  # the makers of the switches on its own cards
+    kernel_drivers: ClassVar[tuple[str, ...]] = ()  # those that its runtime can work with
     partitions_have_files: ClassVar[bool] = False  # one device file each
     # What `answer` can be asked, with the JSON shape of the answer if recordings keep it.
     questions: ClassVar[Mapping[str, object]] = {}
@@ -74,6 +76,7 @@ class Vendor(ABC):
     recorded_files: ClassVar[Mapping[str, str]] = {}
     recorded_lines: ClassVar[Mapping[str, str]] = {}
     recorded_attributes: ClassVar[str] = ""  # of a PCI device
+    waking_attributes: ClassVar[str] = ""  # the same, but read only if the device is awake
     recorded_folders: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, evidence: Evidence) -> None:
@@ -107,6 +110,16 @@ class Vendor(ABC):
     def read_hwloc(self, names: Sequence[OsDevice]) -> Driver:
         """The same, from hwloc's names for this vendor's GPUs."""
         return Driver()
+
+    def is_driven(self, address: PciAddress) -> bool | None:
+        """Whether the compute driver has this GPU, whoever may use it. None if nothing shows."""
+        driver = self.evidence.hardware.driver(address)
+        return driver in self.kernel_drivers if driver is not None and self.kernel_drivers else None
+
+    @staticmethod
+    def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
+        """Whether a GPU may have narrowed its link only to save power."""
+        return False
 
     def find_withheld(self, dev: DeviceFiles) -> Iterator[Slot]:
         """What there is evidence that this process may not use: by default, going by /dev/dri."""

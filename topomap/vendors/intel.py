@@ -32,7 +32,7 @@ _MAX_1100 = (0x0BD9, 0x0BDA, 0x0BDB, 0x0B6E)  # the one model of Max with a sing
 class Intel(Vendor):
     name, pci_id, runtime = "Intel", 0x8086, "ze"
     torch_type = "xpu"
-    bridge_ids = (0x8086,)
+    bridge_ids, kernel_drivers = (0x8086,), ("i915", "xe")
     device_lists, other_variables = (_MASK,), (_HIERARCHY, _PCI_ORDER)
     opencl_library, gres_flag = "libigdrcl.so", "intel_gpu_env"
     opencl_folders = ("/usr/lib*/intel-opencl", "/usr/lib/*-linux-gnu/intel-opencl")

@@ -3,32 +3,36 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from topomap.discovery.interconnect import adapters
 from topomap.discovery.machine import Machine
-from topomap.health.findings import Finding, Unchecked
+from topomap.health.findings import Card, Finding, Unchecked, cards_of, is_healthy
+from topomap.health.pcie import error_counts
 from topomap.model.errors import printable
 
 Labels = tuple[tuple[str, str], ...]
 
 
 def metrics(machine: Machine, findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> str:
-    healthy = all(finding.severity == "info" for finding in findings)
+    cards = cards_of(machine)
+
+    def about(card: Card, **more: str) -> Labels:
+        return tuple(sorted({"device": card.name, "pci": str(card.address), **more}.items()))
+
     codes = Counter[Labels]((("code", f.code), ("severity", f.severity)) for f in findings)
-    affected = Counter[Labels](
-        (("code", f.code), ("device", name), ("severity", f.severity))
-        for f in findings
-        for name in f.devices
+    affected = Counter(
+        about(c, code=f.code, severity=f.severity) for f in findings for c in f.cards
     )
-    names = adapters(machine) | {
-        g.pci: g.name for g in machine.gpus if g.pci in machine.hardware.pci_classes
+    widths = {
+        about(card): width
+        for address, card in cards.items()
+        if (width := machine.link(address).width)
     }
-    widths: dict[Labels, int] = {
-        (("device", name), ("pci", str(address))): width
-        for address, name in names.items()
-        if address and (width := machine.link(address).width)
+    errors = {
+        about(cards.get(address, Card("", address)), kind=kind): count
+        for address, kinds in error_counts(machine).items()
+        for kind, count in kinds.items()
     }
-    gauges: list[tuple[str, str, Mapping[Labels, int]]] = [
-        ("healthy", "1 unless there is an error or a warning.", {(): int(healthy)}),
+    families: list[tuple[str, str, Mapping[Labels, int]]] = [
+        ("healthy", "1 unless there is an error or a warning.", {(): int(is_healthy(findings))}),
         ("gpus", "GPUs on the machine.", {(): len(machine.gpus)}),
         ("findings", "Findings of each kind.", codes),
         ("device_findings", "Findings that affect a GPU or a NIC.", affected),
@@ -38,13 +42,14 @@ def metrics(machine: Machine, findings: Sequence[Finding], unchecked: Sequence[U
             {(("code", u.code),): 1 for u in unchecked},
         ),
         ("link_lanes", "The present width of a GPU's or a NIC's PCIe link.", widths),
+        ("pcie_errors_total", "PCIe errors since boot, on the paths of GPUs and NICs.", errors),
     ]
-    return "\n".join(line for gauge in gauges for line in _lines(*gauge))
+    return "\n".join(line for family in families for line in _lines(*family))
 
 
 def _lines(name: str, text: str, values: Mapping[Labels, int]) -> Iterator[str]:
     yield f"# HELP topomap_{name} {text}"
-    yield f"# TYPE topomap_{name} gauge"
+    yield f"# TYPE topomap_{name} {'counter' if name.endswith('_total') else 'gauge'}"
     for labels, value in values.items():
         pairs = ",".join(f'{key}="{_escaped(label)}"' for key, label in labels)
         yield f"topomap_{name}{{{pairs}}} {value}" if pairs else f"topomap_{name} {value}"

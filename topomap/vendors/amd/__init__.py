@@ -3,19 +3,22 @@
 ROCR_VISIBLE_DEVICES filters first. HIP's variables and OpenCL's each count within what it leaves.
 """
 
+import errno
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
+from topomap.model.address import PciAddress
 from topomap.model.device import Device
 from topomap.model.drivers import Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU, OsDevice
+from topomap.model.links import Hop
 from topomap.model.parts import PciDevice, PeerLink
 from topomap.sysfs.access import DeviceFiles
-from topomap.sysfs.files import natural
-from topomap.sysfs.pci import PCI
+from topomap.sysfs.files import Files, natural
+from topomap.sysfs.pci import PCI, is_asleep
 from topomap.vendors.amd.kfd import NODES, Kfd
 from topomap.vendors.base import GpuUser, Isolation, Vendor
 from topomap.vendors.lists import Filtered, entry_for, joined, read_list, unit_at
@@ -37,7 +40,7 @@ class Amd(Vendor):
     device_lists, other_variables = (_ROCR, _HIP, _CUDA), (_OPENCL,)
     opencl_library, opencl_query = "libamdocl64.so", "amd"
     opencl_folders = ("/opt/rocm*/lib",)
-    bridge_ids = (0x1002, 0x1022)
+    bridge_ids, kernel_drivers = (0x1002, 0x1022), ("amdgpu",)
     gres_flag = "amd_gpu_env"
     hwloc_prefixes, hwloc_memory = ("rsmi",), ("RSMIVRAMSize",)
     partitions_have_files = True
@@ -45,7 +48,7 @@ class Amd(Vendor):
         f"{NODES}/#": "properties gpu_id name",
         **{f"{NODES}/#/{kind}/#": "properties" for kind in ("io_links", "p2p_links", "mem_banks")},
     }
-    recorded_attributes = "mem_info_vram_total"
+    recorded_attributes, waking_attributes = "mem_info_vram_total", "gpu_busy_percent"
     recorded_folders = (f"{NODES}/#",)
 
     @staticmethod
@@ -78,6 +81,23 @@ class Amd(Vendor):
             part = addresses[:position].count(address) if addresses.count(address) > 1 else None
             units.append(Unit(Slot(address, part), f"GPU-{uuid:0>16}" if uuid.strip("0") else None))
         return Driver(tuple(units), ordered=True)
+
+    def is_driven(self, address: PciAddress) -> bool | None:
+        if any(unit.slot.address == address for unit in self._kfd.driver.units):
+            return True
+        if (is_bound := super().is_driven(address)) is False:
+            return False
+        is_listing_whole = not self._kfd.refuses and not self.driver.doubt
+        return False if is_listing_whole and (is_bound or self._kfd.present) else None
+
+    @staticmethod
+    def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
+        """amdgpu's lower power levels slow the link and may narrow it, down to a single lane."""
+        is_low = hop.below.width == 1 or (hop.below.speed or 0) < (hop.possible_speed or 0)
+        if not is_low or is_asleep(files, address):
+            return is_low
+        quiet = (errno.EPERM, errno.EBUSY, errno.EINVAL, errno.EOPNOTSUPP)
+        return (files.get(f"{PCI}/{address}/gpu_busy_percent", natural, quiet) or 0) < 50
 
     def find_withheld(self, dev: DeviceFiles) -> Iterator[Slot]:
         if not self.driver.ordered:  # there is no KFD

@@ -12,10 +12,7 @@ from topomap.sysfs.files import Files, natural
 
 NODES = "sys/class/kfd/kfd/topology/nodes"
 _XGMI = 11
-_VRAM = (
-    1,
-    2,
-)  # the kinds of heap: the frame buffer that CPUs can reach, and that which they cannot
+_VRAM = (1, 2)  # kinds of heap: the frame buffer that CPUs can reach, and that which they cannot
 
 
 class Kfd:
@@ -26,7 +23,7 @@ class Kfd:
             self._in_slot.setdefault((address.bus, address.device), []).append(address)
         self._gpus: dict[int, tuple[PciAddress, dict[str, int]]] = {}
         self._doubt: str | None = None
-        self.present = False
+        self.present = self.refuses = False
         for node in files.numbered(NODES):
             self.present = True
             self._read_node(node)
@@ -37,6 +34,7 @@ class Kfd:
             self._files.tree.read(path)
         except OSError as error:
             if error.errno == errno.EPERM:  # the device cgroup refuses it, so ROCm skips it too
+                self.refuses = True
                 return
         properties = self._files.get(path, _node_properties)
         if properties is None:

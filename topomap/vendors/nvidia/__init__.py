@@ -24,6 +24,7 @@ class Nvidia(Vendor):
     device_lists, other_variables = (_VISIBLE,), (_ORDER,)
     opencl_library, opencl_query = "libnvidia-opencl.so.1", "nv"
     opencl_folders = ("/usr/local/nvidia/lib64",)
+    kernel_drivers = ("nvidia",)
     hwloc_prefixes, hwloc_memory = ("cuda", "nvml"), ("CUDAGlobalMemorySize",)
     questions: ClassVar[Mapping[str, object]] = {
         "cuda": [{"pci": str, "uuid": str}],
@@ -34,7 +35,7 @@ class Nvidia(Vendor):
     recorded_lines: ClassVar[Mapping[str, str]] = {
         f"{procfs.GPUS}/*/information": r"(Model|GPU UUID|Bus Location|Device Minor|GPU Excluded)\s*:"  # noqa: E501
     }
-    recorded_folders = (f"{procfs.GPUS}/*", f"{procfs.CAPABILITIES}/gpu#/mig/gi#/ci#")
+    recorded_folders = (procfs.GPUS, f"{procfs.GPUS}/*", f"{procfs.CAPABILITIES}/gpu#/mig/gi#/ci#")
     memory_nodes = staticmethod(procfs.read_memory_nodes)
     _asked_cuda = False  # because sysfs could not say what an index means
 
@@ -64,6 +65,14 @@ class Nvidia(Vendor):
             Unit(Slot(address), uuids.get(address)) for address in (order if ordered else gpus)
         )
         return Driver(tuple(units), ordered)
+
+    def is_driven(self, address: PciAddress) -> bool | None:
+        if super().is_driven(address) is False:
+            return False
+        if not self.evidence.files.exists(procfs.GPUS):
+            return None
+        information = self._information.get(address)
+        return information is not None and information.get("GPU Excluded") != "Yes"
 
     def find_withheld(self, dev: DeviceFiles) -> Iterator[Slot]:
         for unit in (unit for unit in self.units if unit.slot.partition is None):
