@@ -92,7 +92,7 @@ def test_bad_files(save, refused, text, cause):
 
 @pytest.mark.parametrize("path", public("nccl-xml/*"))
 def test_the_clouds_files_read(path):
-    overrides = read_overrides(str(path))
+    overrides, _ = read_overrides(str(path))
     assert len(overrides) >= 9 and not [o for o in overrides if o.selector.startswith("ffff")]
 
 

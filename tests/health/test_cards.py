@@ -69,6 +69,15 @@ def test_a_narrow_link_needs_evidence(vendor, lanes, speed, busy, fails, tmp_pat
     assert (machine.paths.pcie_bandwidth(*(gpu.pci for gpu in machine.gpus[:2])) < 60) == fails
 
 
+@pytest.mark.parametrize(("levels", "found"), [("sclk", ["link-narrow"]), ("sclk pcie", [])])
+def test_a_gpu_without_power_levels_for_its_link_does_not_rest_it(levels, found, tmp_path):
+    built = cards("amd", current_link_width=1)
+    for name in levels.split():
+        built.set(f"{PCI}/{GPU}/pp_dpm_{name}", "0: *")
+    topomap.record(tmp_path / "r", built.load())
+    assert codes(topomap.load(tmp_path / "r")) == found
+
+
 def test_a_chipset_is_no_part_of_a_card():
     built = with_device(cards("amd", card=4), "0000:12:01.0", 0x060400, SWITCH)
     machine = with_device(built, "0000:14:00.0", 0x0C0330, "0000:12:01.0", vendor="0x1022").load()

@@ -1,5 +1,6 @@
 """`doctor` as a site's health check: against a good machine, with a policy, in one line."""
 
+import json
 import random
 import re
 
@@ -41,10 +42,17 @@ def bound_to(built, driver, address=GPU):
     return built
 
 
+def without_nvml_entry(built):
+    manifest = json.loads(built._tree.read("topomap.json"))
+    del next(each for each in manifest["answers"] if each["question"] == "nvml")["data"][0]
+    return json.dumps(manifest)
+
+
 LOST = {
     "nouveau": ("nvidia", lambda b: bound_to(b, "nouveau")),
     "not listed": ("nvidia", lambda b: b.remove(f"{PROCFS}/{GPU}")),
     "excluded": ("nvidia", lambda b: b.set(f"{PROCFS}/{GPU}/information", "GPU Excluded: Yes")),
+    "not in NVML": ("nvidia", lambda b: b.set("topomap.json", without_nvml_entry(b))),
     "not in KFD": ("amd", lambda b: b.remove(f"{KFD}/1")),
     "passed through": ("intel", lambda b: bound_to(b, "vfio-pci")),
 }
@@ -108,6 +116,10 @@ def test_new_bus_numbers_are_info_and_hide_no_fault(step, doctor):
     assert [(f["devices"], f["pci"], now in f["evidence"]) for f in found] == [
         (["gpu:0"], [now], True)
     ] * 2
+
+
+def test_firmware_may_also_hide_a_root_of_the_chipset(doctor):
+    doctor(renumbered(server(other_devices=1), 1), good=server(other_devices=2), status=0)
 
 
 def test_no_name_means_two_cards(doctor):

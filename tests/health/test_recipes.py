@@ -57,7 +57,7 @@ def check(node):
     reason.write_text("")
     scontrol = f"""#!/bin/sh
         case $1$3 in
-        show*) echo NodeName=n; sed 's/^/   Reason=/' {reason} ;;
+        show*) echo NodeName=n; sed '1s/^/   Reason=/' {reason} ;;
         *DRAIN) echo "${{4#Reason=}}" > {reason} ;;
         *RESUME) : > {reason} ;;
         esac"""
@@ -80,6 +80,11 @@ def test_two_failures_drain_and_it_resumes_once_a_boot(node, check):
         assert check() == (status, reason)
     node.reboot()
     assert check() == (0, "")
+
+
+def test_a_reboot_is_not_cancelled(node, check):
+    (node.folder / "reason").write_text(f"{DRAINED}\nState=IDLE+DRAIN+REBOOT_REQUESTED\n")
+    assert check()[1].startswith(DRAINED)
 
 
 OUTAGES = {

@@ -366,3 +366,87 @@ def test_a_vlan_stands_for_its_interface():
     link(server.tree, "sys/class/net/eth0.7", "sys/devices/virtual/net/eth0.7")
     link(server.tree, "sys/devices/virtual/net/eth0.7/lower_eth0", "sys/class/net/eth0")
     assert chosen(server.load()) == ["eth0.7"]
+
+
+def grace(down=()):
+    server = Server(4)
+    for node in (0, 1):
+        for name in (f"fast{node}a", f"fast{node}b"):
+            server.add(name, "RoCE", node=node, up=name not in down)
+        server.add(f"front{node}", "RoCE", node=node, rate=200, model=2)
+    return server
+
+
+def test_another_model_at_half_the_rate():
+    assert chosen(grace().load()) == ["fast0a", "fast0b", "fast1a", "fast1b"]
+    assert chosen(grace(down=("fast0a", "fast0b")).load())[:2] == ["front0", "front0"]
+    rail = grace().add("rail", "RoCE", gpu=0, rate=200, model=2)
+    assert chosen(rail.load())[0] == "rail"
+
+
+BUILT = {
+    "grace-front-end": ["mlx5_0", "mlx5_1", "mlx5_3", "mlx5_4"],
+    "domain-for-each-gpu": [f"ionic_{n},ionic_{n + 1}" for n in (1, 3, 5, 7)],
+}
+
+
+@pytest.mark.parametrize("name", BUILT)
+def test_built_machines(name):
+    assert chosen(topomap.load(public_file(f"built/{name}.tar.gz"))) == BUILT[name]
+
+
+def test_slingshot_is_known_by_its_cxi_entry():
+    server = Server(1).add("hsn0", "Slingshot")
+    server.built.set(f"sys/bus/pci/devices/{server.addresses['hsn0']}/vendor", "0x1590")
+    assert exported(server.load())[0] == [{"TOPOMAP_NIC": "hsn0", "FI_CXI_DEVICE_NAME": "cxi0"}]
+
+
+def test_the_rank_whose_rail_is_down_is_told():
+    def warnings(rank, **env):
+        process = Program(dgx_h100(down=[2]).load(**env)).rank(rank, 8).bind(nic=True)
+        return [each.message for each in process.warnings if each.code == "nic-fallback"]
+
+    assert [len(warnings(rank)) for rank in range(4)] == [0, 0, 1, 0]
+    assert "rail2 is down" in warnings(2)[0]
+    assert not warnings(5, NCCL_IB_HCA="^rail5")
+
+
+@pytest.mark.parametrize(
+    ("value", "is_lost"),
+    [("a,b\r", True), (" a", True), ("a ", True), ("a, b", True), ("a,b:1\r", False), ("a", False)],
+)
+def test_nccl_does_not_trim_its_file(value, is_lost, tmp_path):
+    server = Server(1).add("a").add("b")
+    server.built._tree.add_file("etc/nccl.conf", f"NCCL_IB_HCA={value}\n".encode())
+    topomap.record(tmp_path / "r", server.load())
+    for machine in (server.load(), topomap.load(tmp_path / "r")):
+        assert exported(machine)[1] == ["entry-skipped"] * is_lost
+    assert exported(server.load(NCCL_IB_HCA="a"))[1] == []
+
+
+def dump(tmp_path, *names, ranks=(0, 1)):
+    gpus = (f'<gpu dev="{dev}" gcn="942" rank="{rank}"/>' for dev, rank in enumerate(ranks))
+    nics = (f'<nic><net name="{name}" port="1" speed="200000"/></nic>' for name in names)
+    devices = "".join(
+        f'<pci busid="0000:{bus:02x}:00.0" class="0x0{3 if "gpu" in each else 2}0000">{each}</pci>'
+        for bus, each in enumerate((*gpus, *nics), 1)
+    )
+    (tmp_path / "d.xml").write_text(
+        f'<system><cpu numaid="0" affinity="f">{devices}</cpu></system>'
+    )
+    return topomap.load(tmp_path / "d.xml")
+
+
+def test_the_names_in_dumps(tmp_path):
+    first = exported(dump(tmp_path, "cxi0", "cxi1"))[0][0]
+    assert first == {"TOPOMAP_NIC": "cxi0", "FI_CXI_DEVICE_NAME": "cxi0,cxi1"}
+    assert (
+        exported(dump(tmp_path, "mlx5_0", "mlx5_0_dma", "mlx5_1_dma"))[0][0][NCCL]
+        == "=mlx5_0,mlx5_1"
+    )
+
+
+@pytest.mark.parametrize(("ranks", "is_uncertain"), [((8, 9), False), ((1, 0), True)])
+def test_a_dump_whose_ranks_have_another_order(ranks, is_uncertain, tmp_path):
+    codes = [each.code for each in topomap.plan(dump(tmp_path, ranks=ranks)).warnings]
+    assert ("numbering-uncertain" in codes) == is_uncertain

@@ -237,3 +237,14 @@ def test_a_pick_leaves_no_doubt_about_the_numbers(cli, tmp_path):
     assert [warning["code"] for warning in cli(*run).json["warnings"]] == ["numbering-uncertain"]
     (job,) = cli(*run, "--strict", "--pick", 2).json["workers"]
     assert job["device_indices"] == [0, 1] and job["env"]["CUDA_VISIBLE_DEVICES"].count("GPU-") == 2
+
+
+@pytest.mark.parametrize("indirect", [False, True])
+def test_a_direct_link_comes_before_faster_pcie(indirect):
+    built, kfd = build(gpus=4, vendor="amd", opencl=False), "sys/class/kfd/kfd/topology/nodes"
+    for node in range(1, 5):
+        for link in range(0 if indirect else 3):
+            built.set(f"{kfd}/{node}/io_links/{link}/properties", "type 2")
+    direct = "type 11\nnode_to 4\nmin_bandwidth 25000\nmax_bandwidth 25000"
+    machine = built.set(f"{kfd}/1/io_links/2/properties", direct).load()
+    assert [p.devices for p in topomap.plan(machine, pick=2)] == [("gpu:0",), ("gpu:3",)]

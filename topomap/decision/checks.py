@@ -122,7 +122,7 @@ def _remote(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notic
     if layout.cause or is_bound or all(each.fit != "remote" for each in planned):
         return
     # A worker that would be local but for these options is remote on request.
-    usual = {"cores_per_worker": None, "reserve": None, "p_cores": False}
+    usual = {"cores_per_worker": None, "reserve": None, "p_cores": False, "priority_cores": False}
     asked = {name: value for name, value in usual.items() if name not in case.request.defaults}
     unasked = allot(case._replace(request=case.request.with_values(asked)), layout)
     if far := [a for a, b in zip(planned, unasked, strict=True) if a.fit == b.fit == "remote"]:

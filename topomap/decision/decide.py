@@ -14,7 +14,7 @@ from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
 from topomap.decision.launchers import read_rank
 from topomap.decision.layout import is_share, lay_out
-from topomap.decision.plan import network_for
+from topomap.decision.plan import network_for, with_priority_reasons
 from topomap.decision.request import PER_WORKER, POLICIES, Binding, Decision, Observation, Request
 from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.decision.state import Holder, State
@@ -106,6 +106,8 @@ def _bindings(
     machine, request = case.machine, case.request
     if layout.cause:
         placements = [left_alone(case, layout, each) for each in placements]
+    else:
+        placements = with_priority_reasons(machine, case.options, placements, warnings)
     if case.policy:
         placements = with_memory_nodes(machine, placements, case.options["memory_nodes"], warnings)
     bindings = [_binding(case, layout, placement, warnings) for placement in placements]
@@ -160,7 +162,7 @@ def _with_nics(case: Situation, bindings: list[Binding], warnings: Notices) -> l
     others = any(gpu.pci not in ours and not gpu.withheld for gpu in case.machine.gpus)
     has_peers = others or bool(case.rank and case.rank.size != 1)
     values, result = NicVariables(case.machine, network, has_peers, warnings), []
-    warnings.extend(network.warnings())
+    warnings.extend(network.warnings(binding.placement for binding in bindings))
     for binding in bindings:
         placement = network.give(binding.placement)
         new = values.of(placement.nics)

@@ -14,7 +14,8 @@ from topomap.placement.options import DEFAULTS
 
 # The options that ask for a binding even where there is no GPU.
 _ABOUT_CORES: Final = (
-    "cores_per_worker", "smt", "threads_per_core", "reserve", "p_cores", "isolated", "omp"
+    "cores_per_worker", "smt", "threads_per_core", "reserve", "p_cores", "priority_cores",
+    "isolated", "omp",
 )  # fmt: skip
 
 

@@ -17,7 +17,7 @@ from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.planner import Planner, slice_owners, slices_of
-from topomap.placement.values import Plan
+from topomap.placement.values import Placement, Plan
 
 if TYPE_CHECKING:
     from topomap.network.nics import Network
@@ -43,6 +43,7 @@ def plan(
     widen             "package" also divides the idle cores of each worker's package
     reserve           CPUs to leave free, or "N/l3", "N/numa" or "N/package" for N cores of each
     p_cores           leave out a hybrid processor's E cores
+    priority_cores    use only the few cores that run faster, on a processor that has such
     slice             give each GPU only the share that it would have if all were in use
     isolated          use isolated CPUs too
     memory_nodes      nodes such as "numa:8", or "fast" for the best near each worker
@@ -72,11 +73,12 @@ def _plan(machine: Machine, workers: int | None, request: Request) -> Plan:
     named = None if options["devices"] is None else chosen_devices(machine, options)
     warnings = plan_warnings(machine, named)
     result = _place(machine, workers, options, warnings)
+    result = Plan(with_priority_reasons(machine, options, result, warnings))
     if memory or options["memory_nodes"] is not None:
         result = Plan(with_memory_nodes(machine, result, options["memory_nodes"], warnings))
     if network := network_for(machine, options):
         result = Plan(map(network.give, result))
-        warnings.extend(network.warnings())
+        warnings.extend(network.warnings(result))
     result.machine, result.warnings = machine, tuple(warnings)
     result.env = tuple(openmp_variables(machine, w) if options["omp"] else {} for w in result)
     return result
@@ -99,6 +101,16 @@ def _place(machine: Machine, workers: int | None, options: Options, warnings: No
         assigned, count=options["cores_per_worker"], widen=widen, slices=owners
     )
     return Plan([first._replace(reason=f"{first.reason}; {reason}") if reason else first, *rest])
+
+
+def with_priority_reasons(
+    machine: Machine, options: Options, placements: Sequence[Placement], warnings: Notices
+) -> list[Placement]:
+    if not options["priority_cores"]:
+        return list(placements)
+    from topomap.placement.priority import explained
+
+    return explained(machine, placements, warnings)
 
 
 def network_for(machine: Machine, options: Options) -> Network | None:

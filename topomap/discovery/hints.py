@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Stated(NamedTuple):
     cpus: Mapping[PciAddress, CpuSet] = {}
     switches: Mapping[PciAddress, tuple[int, ...]] = {}  # above each device, nearest first
+    priority: CpuSet = CpuSet()  # CPUs of the cores that run faster
 
 
 class Hints:
@@ -24,7 +25,7 @@ class Hints:
         """`selector` gives the function that looks names up on the machine without any file."""
         self._source, self._selector = source, selector
         self.warnings, self.nccl_warnings = Notices(), Notices()
-        self.given = Stated(source.overrides, source.switches)
+        self.given = Stated(source.overrides, source.switches, source.priority)
         if source.locality:
             self.given = self._read(source.locality, None, self.warnings)
 
@@ -53,8 +54,11 @@ class Hints:
         from topomap.discovery.locality import apply_overrides
         from topomap.formats.overrides import read_overrides
 
-        entries = read_overrides(path, data)
+        entries, priority = read_overrides(path, data)
+        if priority and priority.isdisjoint(self._source.hardware.online):
+            notices.add("override-missing", f"{path} names CPUs {priority}, not on this machine")
         return Stated(
             apply_overrides(path, entries, self._selector(), self._source.hardware, notices),
             {PciAddress(entry.selector): entry.switches for entry in entries if entry.switches},
+            priority,
         )

@@ -13,6 +13,7 @@ from topomap.model.drivers import Match, Slot
 from topomap.model.errors import Notice, Notices, listing, printable
 from topomap.model.parts import Nearby, PciDevice, PeerLink, nearby, nodes_of
 from topomap.vendors import VENDORS
+from topomap.vendors.accelerators import CLASSES, MODELS
 from topomap.vendors.base import Evidence, Vendor
 from topomap.vendors.classes import check_gpu_count, classify, may_compute
 
@@ -60,15 +61,36 @@ class Inventory:
     @cached_property
     def quick(self) -> Catalog:
         """The devices, loading OpenCL only if `gpu:N` depends on what its drivers claim."""
-        at_hand = any(answer.question == "opencl" for answer in self._source.answers)
-        return self._catalog(self._matches if at_hand or "vga" in self._kinds.values() else {})
+        # Finding disguised accelerators reads a hundred of a Xeon's devices. GPU jobs skip that.
+        return self._catalog(self._quick_matches, () if self.owners else self._disguised)
+
+    @cached_property
+    def with_accelerators(self) -> Catalog:
+        """`quick`, with the accelerators that only their ids reveal."""
+        is_same = not self.owners or not self._disguised
+        return self.quick if is_same else self._catalog(self._quick_matches, self._disguised)
 
     @cached_property
     def full(self) -> Catalog:
         from topomap.discovery.matching import check_variables
 
         check_variables(self._matches, self._drivers, self._source.env, self.opencl_warnings)
-        return self._catalog(self._matches)
+        return self._catalog(self._matches, self._disguised)
+
+    @property
+    def _quick_matches(self) -> Mapping[str, Match]:
+        at_hand = any(answer.question == "opencl" for answer in self._source.answers)
+        return self._matches if at_hand or "vga" in self._kinds.values() else {}
+
+    @cached_property
+    def _disguised(self) -> list[PciAddress]:
+        hardware = self._source.hardware
+        found = []
+        for address in sorted(a for a, code in hardware.pci_classes.items() if code in CLASSES):
+            vendor, model = hardware.ids(address)
+            found += [address] * (model in MODELS.get(vendor or 0, ()))
+        check_gpu_count(len(found))
+        return found
 
     def vendor_of(self, device: Device) -> Vendor | None:
         return self.owners.get(device.pci) if device.pci else None
@@ -105,9 +127,9 @@ class Inventory:
         )
         return match_devices(self._drivers, existing, self.vendors, self.opencl_warnings)
 
-    def _catalog(self, matches: Mapping[str, Match]) -> Catalog:
+    def _catalog(self, matches: Mapping[str, Match], disguised: Sequence[PciAddress]) -> Catalog:
         """The devices, with those that `matches` adds. Each reads its labels on first use."""
-        devices = dict(self._devices(matches))
+        devices = dict(self._devices(matches, disguised))
         warnings = Notices()
         unknown = [d.name for d in devices.values() if d.locality == "unknown" and not d.parent]
         if unknown := [name for name in unknown if not name.startswith("opencl")]:
@@ -148,7 +170,9 @@ class Inventory:
     def _partitions(self) -> dict[PciAddress, list[int]]:
         return _by_gpu(self._units)
 
-    def _names(self, matches: Mapping[str, Match]) -> Iterator[tuple[PciAddress, str, str]]:
+    def _names(
+        self, matches: Mapping[str, Match], disguised: Sequence[PciAddress]
+    ) -> Iterator[tuple[PciAddress, str, str]]:
         """Each whole device's address, name and kind, in the order that they are listed."""
         claims: dict[PciAddress, ClDevice] = {}
         for name, match in matches.items():
@@ -157,15 +181,18 @@ class Inventory:
         kinds = {a: kind for a, kind in self._kinds.items() if kind in ("gpu", "accelerator")}
         kinds |= {a: "gpu" for a, kind in self._kinds.items() if kind == "vga" and a in claims}
         # What only a driver vouches for comes last, so that other numbers do not depend on it.
+        kinds = dict(sorted(kinds.items())) | dict.fromkeys(disguised, "accelerator")
         late = sorted(address for address in claims if address not in kinds)
-        kinds = dict(sorted(kinds.items())) | {address: claims[address].kind for address in late}
+        kinds |= {address: claims[address].kind for address in late}
         off_bus = [a for a in late if a not in self._source.hardware.pci_classes]
         for wanted, prefix in (("gpu", "gpu"), ("accelerator", "accel")):
             addresses = (a for a, kind in kinds.items() if kind == wanted and a not in off_bus)
             yield from ((a, f"{prefix}:{n}", wanted) for n, a in enumerate(addresses))
         yield from ((a, claims[a].selector, claims[a].kind) for a in off_bus)
 
-    def _devices(self, matches: Mapping[str, Match]) -> Iterator[tuple[Slot, Device]]:
+    def _devices(
+        self, matches: Mapping[str, Match], disguised: Sequence[PciAddress]
+    ) -> Iterator[tuple[Slot, Device]]:
         shown = {
             slot: f"{vendor.runtime}:{index}"
             for vendor in self.vendors
@@ -173,7 +200,7 @@ class Inventory:
         }
         parts = _by_gpu({*self._units, *(match.slot for match in matches.values() if match.slot)})
         in_sight = {slot.address for slot in shown}
-        for address, name, kind in self._names(matches):
+        for address, name, kind in self._names(matches, disguised):
             place = self._pci_device(address).nearby
             owner = self.owners.get(address)
             visible = not owner or address in in_sight

@@ -38,6 +38,7 @@ def numbered(machine: Machine, kind: str, number: int, part: str | None = None) 
 def _devices(machine: Machine) -> Iterable[Device]:
     """Every device, those that need no OpenCL driver first, so that most searches load none."""
     yield from machine.catalog.devices
+    yield from machine.inventory.with_accelerators.devices
     yield from machine.devices
 
 

@@ -67,7 +67,8 @@ def _every(machine: Machine, kind: str) -> dict[int, Device]:
         return {number: numbered(machine, kind, number) for number in numbers}
     if kind not in ("gpu", "accel", *runtimes()):
         raise NoMatch(f"{quoted(kind)} is not one of gpu, {', '.join(REGIONS)}")
-    names = ((name, d) for d in machine.catalog.devices for name in (d.name, d.runtime_name))
+    catalog = machine.inventory.with_accelerators if kind == "accel" else machine.catalog
+    names = ((name, d) for d in catalog.devices for name in (d.name, d.runtime_name))
     matches = ((re.fullmatch(f"{kind}:([0-9]+)", name or ""), device) for name, device in names)
     return dict(sorted((int(match[1]), device) for match, device in matches if match))
 

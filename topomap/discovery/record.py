@@ -48,7 +48,7 @@ def recording(machine: Machine) -> bytes:
 
     for name, file in NIC_VARIABLES.items():  # wherever it was set, in the system-wide file
         if setting := machine.hints.settings.get(name):
-            line = f"{name}={pseudonyms.text(setting.value)}\n".encode()
+            line = f"{name}={pseudonyms.text(setting.as_read or setting.value)}\n".encode()
             tree.add_file(file[1:], tree.files.get(file[1:], b"") + line)
     env = {} if "TOPOMAP_NIC" in machine.env else machine.env  # there they are not the user's
     manifest = Manifest(
@@ -63,6 +63,7 @@ def recording(machine: Machine) -> bytes:
         machine.drivers.host_setup,
         machine.hints.switches,
         {name: pseudonyms.text(env[name]) for name in NIC_VARIABLES if name in env},
+        machine.hints.given.priority,
     )
     tree.add_file(MANIFEST, encode_manifest(manifest))
     tree.add_file(RECORDING_MARK, b"See ../topomap.json\n")

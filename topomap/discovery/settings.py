@@ -20,7 +20,8 @@ _UCX_FILTERS = ("CPU vendor", "CPU model", "Product name")
 class Setting(NamedTuple):
     value: str
     tree: Tree | None  # where its file is: the machine's own, or this host's if a variable names it
-    is_read: bool = True  # NCCL trims nothing from a name, so it skips a line that only looks right
+    # NCCL trims nothing. This is the value as it reads it, or None if it skips the line.
+    as_read: str | None
 
 
 def read_settings(source: Source) -> dict[str, Setting]:
@@ -43,8 +44,9 @@ def read_settings(source: Source) -> dict[str, Setting]:
                 lines = list(_lines(data.decode("utf-8-sig", "replace")))
                 for name, value in reversed(lines) if prefix == "UCX" else lines:
                     if name.startswith(prefix):
-                        is_read = prefix != "NCCL" or f"\n{name}=".encode() in b"\n" + data
-                        settings.setdefault(name, Setting(value, tree, is_read))
+                        line = re.search(f"^{name}=(.*)", data.decode(errors="replace"), re.M)
+                        as_read = line and line[1] if prefix == "NCCL" else value
+                        settings.setdefault(name, Setting(value, tree, as_read))
     return settings
 
 

@@ -42,6 +42,7 @@ class Source(NamedTuple):
     answers: tuple[Answer, ...] = ()
     overrides: Mapping[PciAddress, CpuSet] = {}
     switches: Mapping[PciAddress, tuple[int, ...]] = {}
+    priority: CpuSet = CpuSet()
     setup: HostSetup = HostSetup()
     withheld: frozenset[Slot] | None = None
     hwloc: HwlocGpus = HwlocGpus()
@@ -163,6 +164,7 @@ def _open_recording(files: Files) -> Source:
         answers=manifest.answers,
         overrides=manifest.overrides,
         switches=manifest.switches,
+        priority=manifest.priority,
         setup=manifest.setup,
         withheld=manifest.withheld,
     )

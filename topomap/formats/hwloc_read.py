@@ -158,6 +158,9 @@ class HwlocHardware:
     def pci_device(self, address: PciAddress) -> PciDevice:
         return self._io.devices[address]
 
+    def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
+        return self.pci_device(address)[4:6]
+
     def link(self, address: PciAddress) -> Link:
         return self._io.links.get(address, Link())
 

@@ -25,6 +25,7 @@ _SHAPE = {
     "overrides": {str: str},
     "switches": {str: [int]},
     "nic_env": {str: str},
+    "priority_cores": str,
     "answers": [{"question": str, "env": {str: str}, "data": object, "error": (str, None)}],
     "setup": {
         "opencl_installed": [str],
@@ -47,6 +48,7 @@ class Manifest(NamedTuple):
     setup: HostSetup = HostSetup()
     switches: Mapping[PciAddress, tuple[int, ...]] = {}  # from a cloud's file
     nic_env: Mapping[str, str] = {}
+    priority: CpuSet = CpuSet()  # from an override file
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
@@ -67,7 +69,12 @@ def encode_manifest(manifest: Manifest) -> bytes:
         "setup": manifest.setup._asdict(),
     }
     switches = {str(address): numbers for address, numbers in manifest.switches.items()}
-    document |= {k: v for k, v in (("switches", switches), ("nic_env", manifest.nic_env)) if v}
+    rare = {
+        "switches": switches,
+        "nic_env": manifest.nic_env,
+        "priority_cores": str(manifest.priority),
+    }
+    document |= {key: value for key, value in rare.items() if value}
     return (json.dumps(document, indent=1) + "\n").encode()
 
 
@@ -83,7 +90,7 @@ def decode_manifest(data: bytes) -> Manifest:
             f"it has format {document['format']}, and this topomap reads format {FORMAT}; "
             "upgrade topomap"
         )
-    document = {"switches": {}, "nic_env": {}} | document  # these may be left out
+    document = {"switches": {}, "nic_env": {}, "priority_cores": ""} | document  # may be absent
     for key, shape in _SHAPE.items():
         if not conforms(document, {key: shape}):
             raise FormatError(f"its {MANIFEST} has a missing or malformed '{key}'")
@@ -124,6 +131,7 @@ def _decode(document: Any) -> Manifest:
         ),
         {PciAddress(address): tuple(above) for address, above in document["switches"].items()},
         {name: value for name, value in document["nic_env"].items() if name in NIC_VARIABLES},
+        CpuSet(document["priority_cores"]),
     )
 
 

@@ -42,11 +42,20 @@ def read_dump(root: Element, notices: Notices) -> "DumpHardware":
     if not any(cpu.get("affinity") for cpu in root.findall("cpu")):  # NCCL saw no NUMA node
         notices.add("partial-dump", "this one names no CPU, so CPU 0 stands for them all")
     try:
+        if not _is_in_rank_order(root):
+            cause = "a dump's `dev` is NVML's or rocm-smi's index, and its ranks differ"
+            notices.add("numbering-uncertain", f"cuda:N and hip:N are uncertain: {cause}")
         return DumpHardware(root)
     except FormatError:
         raise
     except ValueError as error:
         raise FormatError(f"an element has a bad value: {error}") from None
+
+
+def _is_in_rank_order(root: Element) -> bool:
+    gpus = (gpu for gpu in root.findall("cpu//gpu") if int(gpu.get("rank", "-1")) >= 0)
+    ranks = [int(gpu.attrib["rank"]) for gpu in sorted(gpus, key=lambda g: int(g.get("dev", "0")))]
+    return ranks == sorted(ranks)
 
 
 class DumpHardware:
@@ -76,7 +85,10 @@ class DumpHardware:
         self._nics: list[Nic] = []
         for cpu, mask in masks.items():
             self._add(cpu, None, nearby(mask, self.online, self.nodes if mask else ()))
-        self.nics = tuple(self._nics)
+        # NCCL adds _dma to an adapter's name for its Data Direct path, which is the one to a GPU.
+        direct = {nic.name.removesuffix("_dma") for nic in self._nics if nic.name.endswith("_dma")}
+        kept = (nic for nic in self._nics if nic.name not in direct)
+        self.nics = tuple(nic._replace(name=nic.name.removesuffix("_dma")) for nic in kept)
         self.pci_classes = {address: pci.class_id for address, pci in self._devices.items()}
         self.kernel_names = tuple(
             KernelName(nic.name, "rdma" if nic.port else "net", nic.addresses[0])
@@ -129,6 +141,9 @@ class DumpHardware:
     def pci_device(self, address: PciAddress) -> PciDevice:
         return self._devices[address]
 
+    def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
+        return self.pci_device(address)[4:6]
+
     def link(self, address: PciAddress) -> Link:
         return self._links.get(address, Link())
 
@@ -148,6 +163,8 @@ def _nics(net: Element, pci: PciDevice) -> list[Nic]:
     """NCCL gives sockets port 0, counts on through an adapter's functions, and fuses some: a+b."""
     names = (printable(net.get("name", "")) or str(pci.address)).split("+")
     rate = min(max(int(net.get("speed") or 0), 0), 10**9) / 1000 / len(names) or None
+    if all(re.fullmatch("cxi[0-9]+", name) for name in names):  # libfabric's names
+        return [Nic(n, "Slingshot", (pci.address,), None, True, rate, device=n) for n in names]
     if int(net.get("port") or 0):
         return [Nic(name, rdma_kind(pci, None), (pci.address,), 1, True, rate) for name in names]
     return [

@@ -14,6 +14,7 @@ from topomap.vendors import VENDORS
 
 FORMAT = 1
 SIZE_LIMIT = 1 << 20
+_PRIORITY = "priority_cores"
 _EXAMPLE = '[devices] and then lines such as "0000:41:00.0" = { node = 1 }'
 
 
@@ -26,11 +27,12 @@ class Override(NamedTuple):
     switches: tuple[int, ...] = ()  # those above it, nearest first, counted through the file
 
 
-def read_overrides(path: str, data: bytes | None = None) -> list[Override]:
+def read_overrides(path: str, data: bytes | None = None) -> tuple[list[Override], CpuSet]:
+    """Where the file puts devices, and which CPUs it says are of priority cores."""
     data = read_file(path, SIZE_LIMIT) if data is None else data
     root = parse_xml(data, path) if is_xml(data) else None
     try:
-        return list(_from_toml(data) if root is None else _from_nccl(root))
+        return _from_toml(data) if root is None else (list(_from_nccl(root)), CpuSet())
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text; save it as UTF-8") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -44,15 +46,26 @@ def write_overrides(nodes: Mapping[PciAddress, int]) -> str:
     return "".join(["[devices]\n", *lines])
 
 
-def _from_toml(data: bytes) -> Iterator[Override]:
-    document = _table(tomllib.loads(data.decode("utf-8-sig")), "the file", "format", "devices")
+def _from_toml(data: bytes) -> tuple[list[Override], CpuSet]:
+    keys = "format", "devices", _PRIORITY
+    document = _table(tomllib.loads(data.decode("utf-8-sig")), "the file", *keys)
     if document.get("format", FORMAT) != FORMAT:
         raise ParseError(f"this topomap reads only format {FORMAT}")
-    devices = document.get("devices")
-    if not isinstance(devices, dict):
+    priority = _numbers(document[_PRIORITY], _PRIORITY) if _PRIORITY in document else CpuSet()
+    if not isinstance(devices := document.get("devices", {} if priority else None), dict):
         raise ParseError(f"it names no devices; it takes {_EXAMPLE}")
+    return list(_devices(devices)), priority
+
+
+def _key(text: str) -> str:
+    return text.strip().lower().replace("-", "_")
+
+
+def _devices(devices: Mapping[str, object]) -> Iterator[Override]:
     for selector, value in devices.items():
         name = quoted(selector)
+        if _key(selector) == _PRIORITY:
+            raise ParseError(f"{name} must come before the line [devices]")
         if selector.strip().lower().startswith(("opencl", *(f"{v.runtime}:" for v in VENDORS))):
             raise ParseError(f"{name} changes with the environment; use its PCI address or gpu:N")
         entry = _table(value, name, "node", "cpus")
@@ -69,7 +82,7 @@ def _from_toml(data: bytes) -> Iterator[Override]:
 def _table(value: object, name: str, *keys: str) -> dict[str, object]:
     if not isinstance(value, dict):
         raise ParseError(f'{name} needs {{ node = 1 }} or {{ cpus = "16-31" }}')
-    table = {key.strip().lower(): item for key, item in value.items()}
+    table = {_key(key): item for key, item in value.items()}
     if len(table) < len(value):
         raise ParseError(f"{name} has the same key twice")
     for key in table.keys() - keys:

@@ -23,6 +23,7 @@ from topomap.vendors import VENDORS
 # In a folder's name, "#" stands for any number and "*" for any name.
 _FILES = {
     CPU: "online offline present possible isolated nohz_full",
+    f"{CPU}/cpu0": "acpi_cppc/highest_perf",
     f"{CPU}/cpu#": "online cpu_capacity cpufreq/base_frequency cpufreq/cpuinfo_max_freq",
     f"{CPU}/cpu#/topology": "physical_package_id core_id "
     "die_cpus die_cpus_list cluster_cpus cluster_cpus_list "

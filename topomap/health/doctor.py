@@ -10,6 +10,7 @@ from topomap.health.pcie import check_paths
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import listing
+from topomap.placement.priority import priority_cores
 from topomap.vendors.lists import NO_DEVICE
 
 Report = tuple[list[Finding], list[Unchecked]]
@@ -61,6 +62,14 @@ def _numa_balancing(machine: Machine) -> Iterator[Finding | Unchecked]:
         yield Finding("numa-balancing", "info", evidence, "sysctl kernel.numa_balancing=0", cards)
     elif machine.health.numa_balancing is None and not machine.is_live:
         yield Unchecked("numa-balancing", NOT_RECORDED)
+
+
+def _priority_cores(machine: Machine) -> Iterator[Finding]:
+    cpus, source = priority_cores(machine)
+    if cpus:
+        evidence = f"CPUs {cpus} belong to priority cores, which run faster ({source})"
+        fix = "see whether they help: topomap trial --try=--priority-cores -- topomap run ..."
+        yield Finding("priority-cores", "info", evidence, fix)
 
 
 _FIXES = {
@@ -205,6 +214,7 @@ CHECKS: list[Check] = [
     _from_warnings,
     check_paths,
     _numa_balancing,
+    _priority_cores,
     _each_gpu(_driver_and_node),
     _process_limits,
     _variables,

@@ -16,7 +16,7 @@ CODES = (
     "link-slow", "locality-hidden", "memory-policy-refused", "no-driver", "node-without-memory",
     "numa-balancing", "opencl-ambiguous", "opencl-broken", "opencl-duplicate",
     "opencl-unregistered", "override-conflict", "override-missing", "pcie-errors",
-    "rdma-port-down", "slot-limited", "unexpected", "visibility",
+    "priority-cores", "rdma-port-down", "slot-limited", "unexpected", "visibility",
 )  # fmt: skip
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping
 
 from topomap.health.facts import NUMA_NODE
-from topomap.health.profile import BRIDGE, Part, Profile
+from topomap.health.profile import BRIDGE, BUILT_IN, Part, Profile
 from topomap.model.address import PciAddress
 
 Pairs = Mapping[PciAddress, PciAddress]  # the norm's parts, and the other machine's
@@ -22,14 +22,17 @@ _LIKENESSES: tuple[Callable[[PciAddress, Part, Hashable], Hashable], ...] = (
 def slots(*profiles: Profile) -> list[dict[PciAddress, Hashable]]:
     """Where each machine's parts are plugged in, in terms that outlast a renumbering of buses.
 
-    Firmware may renumber the roots too, but keeps their order.
+    Firmware may renumber the roots too, but keeps their order. It may hide those without slots.
     """
-    roots = [sorted({part.root for part in each.parts.values()}) for each in profiles]
+    roots = [
+        sorted({p.root for p in each.parts.values() if p.kind != BUILT_IN}) for each in profiles
+    ]
     lists_all = all(BRIDGE in each.kinds and not each.is_virtual for each in profiles)
     by_order = lists_all and len(set(map(len, roots))) == 1
+    orders = [{root: n for n, root in enumerate(own)} for own in roots]
     return [
-        {a: (own.index(p.root) if by_order else p.root, p.path) for a, p in each.parts.items()}
-        for each, own in zip(profiles, roots, strict=True)
+        {a: (order.get(p.root) if by_order else p.root, p.path) for a, p in each.parts.items()}
+        for each, order in zip(profiles, orders, strict=True)
     ]
 
 

@@ -190,7 +190,8 @@ def _links(machine: Machine) -> dict[tuple[PciAddress, PciAddress], tuple[str, i
     for vendor in (vendor for vendor in machine.inventory.vendors if vendor.knows_links):
         # A container's driver tells only of its own GPUs, and MIG may turn a GPU's links off.
         split = {unit.slot.address for unit in vendor.units if unit.slot.partition is not None}
-        unlinked = split.difference(*found)
+        lost = {gpu.address for gpu in vendor.gpus if vendor.is_driven(gpu.address) is False}
+        unlinked = split.difference(*found) | lost
         gpus = [
             g.pci
             for g in machine.gpus

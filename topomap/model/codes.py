@@ -38,6 +38,7 @@ FAILS_STRICT = {
     "launcher-unreadable": FAULT,
     "memory-node-unknown": ADVICE,
     "memory-speed-unknown": ADVICE,
+    "no-priority-cores": ADVICE,
     "not-isolated": FAULT,
     "omp-unset": ADVICE,
     "openmp-bound": FAULT,

@@ -78,6 +78,9 @@ class Hardware(Protocol):
     def link(self, address: PciAddress) -> Link: ...
     def model(self, address: PciAddress) -> str | None: ...
 
+    def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
+        """The vendor's and the device's, without reading the rest of `pci_device`."""
+
     def driver(self, address: PciAddress) -> str | None:
         """The kernel driver's name: "" for none, None where that was not recorded."""
 

@@ -17,6 +17,7 @@ NIC_VARIABLES = {
 }
 
 _AMAZON, _CRAY, _MELLANOX = 0x1D0F, 0x17DB, 0x15B3
+_SLINGSHOT_400 = (0x1590, 0x0371)  # for files that have no cxi entries
 _FABRIC_CLASS, _OTHER_CLASS = 0x0208, 0x0280
 
 
@@ -56,7 +57,8 @@ def rdma_kind(pci: PciDevice, is_infiniband: bool | None) -> str:
 
 
 def interface_kind(pci: PciDevice, name: str) -> str:
-    if pci.vendor_id == _CRAY:  # it does RDMA, but has no RDMA device to show for it
+    # Slingshot does RDMA, but has no RDMA device to show for it.
+    if pci.vendor_id == _CRAY or (pci.vendor_id, pci.device_id) == _SLINGSHOT_400:
         return "Slingshot"
     if pci.class_id in (*INFINIBAND, _FABRIC_CLASS) or name.startswith("ib"):
         return "IPoIB"

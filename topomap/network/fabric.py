@@ -1,9 +1,10 @@
 """Chooses the one network that a job uses. It is the same for every rank of a machine."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
+from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError, listing, quoted
 from topomap.model.network import HPC, SOCKETS, Nic
 from topomap.network.libraries import LIBRARIES, matches
@@ -43,13 +44,13 @@ class Fabric:
         served = set().union(*rails.values())
         has_rails = bool(on_rails) and set(gpus) <= served
         nics = self._widest(on_rails if has_rails else nics, lambda nic: nic.kind)
-        main = set(self._without_side_ports(nics))
+        main = set(self._without_side_ports(nics, rails))
         # A GPU's only rail stays, however slow.
         covered = set().union(*(rails.get(nic, ()) for nic in main))
         self.nics = [nic for nic in nics if nic in main or (has_rails and rails[nic] - covered)]
         # Where rails are the rule, any other adapter may be there for another purpose.
-        by_rule = tier == 0 and 2 * len(served) > len(gpus) and patterns is None
-        self.doubtful = {nic for nic in self.nics if by_rule and nic not in rails}
+        self.expects_rails = tier == 0 and 2 * len(served) > len(gpus) and patterns is None
+        self.doubtful = {nic for nic in self.nics if self.expects_rails and nic not in rails}
         others = set(self.every).difference(self.nics, self.causes)
         self.causes |= dict.fromkeys(others, OTHER_NETWORK)
 
@@ -128,7 +129,7 @@ class Fabric:
             ),
         )
 
-    def _without_side_ports(self, nics: list[Nic]) -> list[Nic]:
+    def _without_side_ports(self, nics: list[Nic], rails: Container[Nic]) -> list[Nic]:
         """A slow rail is the same model as the others. A management port is a lesser one."""
 
         def model(nic: Nic) -> object:
@@ -137,8 +138,19 @@ class Fabric:
 
         if len(main := self._widest(nics, model)) == len(nics):
             return nics
-        least = max(map(self._rate, main)) / 2
-        return [n for n in nics if model(n) == model(main[0]) or not 0 < self._rate(n) < least]
+        half = max(map(self._rate, main)) / 2
+        fast = CpuSet().union(*(self._package(nic) for nic in main if self._rate(nic) > half))
+
+        def is_side_port(nic: Nic) -> bool:
+            if (rate := self._rate(nic)) == half:  # as a Grace's front-end adapter is
+                return rate > 0 and nic not in rails and not fast.isdisjoint(self._package(nic))
+            return 0 < rate < half
+
+        return [nic for nic in nics if model(nic) == model(main[0]) or not is_side_port(nic)]
+
+    def _package(self, nic: Nic) -> CpuSet:
+        near = self._machine.bus.device(nic.addresses[0]).cpus
+        return near.union(*(package for package in self._machine.packages if package & near))
 
 
 def _tier(nic: Nic) -> int:

@@ -1,7 +1,7 @@
 """Gives each GPU its part of the nearest NICs of the job's fabric, and each worker its GPUs'."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -68,7 +68,7 @@ class Network:
     def of_gpu(self, gpu: PciAddress) -> list[Nic]:
         return [nic for name in self._parts.get(gpu, ()) for nic in self.ports[name]]
 
-    def warnings(self) -> Iterator[Notice]:
+    def warnings(self, placements: Iterable[Placement]) -> Iterator[Notice]:
         best = max((nic.rate or 0 for nic in self.in_use), default=0)
         if slow := [f"{n.name} ({n.rate:g})" for n in self.in_use if n.rate and n.rate < best]:
             message = f"the rail of {listing(slow, 3)} is slower than the others' {best:g} Gb/s"
@@ -81,6 +81,7 @@ class Network:
         if others := [nic.name for nic in self.in_use if nic in fabric.doubtful]:
             message = f"a GPU has no usable NIC on its switch, and gets {listing(others, 3)}"
             yield Notice("nic-fallback", f"{message}, perhaps of another network; see --nics")
+        yield from self._borrowed({gpu for placement in placements for gpu in placement.pci})
         lost = [n for n in fabric.every if n.kind in HPC and n in causes]
         asked = any(causes[nic].endswith(("--nics", "UCX_NET_DEVICES")) for nic in lost)
         if lost and not asked and self.in_use and self.in_use[0].kind not in HPC:
@@ -89,6 +90,19 @@ class Network:
             yield Notice("nic-fallback", message)
         if fabric.unmatched:
             yield Notice("entry-skipped", f"--nics: no NIC matches {listing(fabric.unmatched, 3)}")
+
+    def _borrowed(self, gpus: set[PciAddress]) -> Iterator[Notice]:
+        """For those of the GPUs that get another's rail, unless the user has left out their own."""
+        fabric = self.fabric
+        for gpu in (gpu for gpu in self._gpus if gpu in gpus and fabric.expects_rails):
+            own = [nic for nic in fabric.every if nic.kind in HPC and self._is_beside(gpu, nic)]
+            given = [nic for nic in self.of_gpu(gpu) if nic not in fabric.doubtful]
+            causes = [f"{nic.name} is {fabric.causes[nic]}" for nic in own if nic in fabric.causes]
+            if given and set(given).isdisjoint(own) and not any("left out" in c for c in causes):
+                names = listing(list(dict.fromkeys(nic.name for nic in given)), 3)
+                cause = listing(causes, 2) if causes else "its switch has none"
+                message = f"the GPU at {gpu} shares {names} with another, since {cause}"
+                yield Notice("nic-fallback", message)
 
     def _for_devices(self, devices: tuple[PciAddress, ...]) -> Choice:
         names: dict[str, None] = {}
@@ -144,8 +158,10 @@ class Network:
         return {gpu: [names[number] for number in own] for gpu, own in parts}
 
     def _switch_mates(self, nic: Nic) -> set[PciAddress]:
-        pairs = itertools.product(self._gpus, nic.addresses)
-        return {gpu for gpu, address in pairs if self.distance(gpu, address)[0] <= _ON_A_SWITCH}
+        return {gpu for gpu in self._gpus if self._is_beside(gpu, nic)}
+
+    def _is_beside(self, gpu: PciAddress, nic: Nic) -> bool:
+        return any(self.distance(gpu, address)[0] <= _ON_A_SWITCH for address in nic.addresses)
 
     def _path_distance(self, one: PciAddress, other: PciAddress) -> Distance:
         if one == other:
@@ -153,7 +169,9 @@ class Network:
         a, b = self._route(one), self._route(other)
         kind = self._machine.paths.pcie_kind(one, other)
         bridges = len(_bridges(a) ^ _bridges(b)) if kind == "PXB" else 0
-        return PATH_KINDS.index(kind), bridges, *self._by_nodes(a[0].numa_nodes, b[0].numa_nodes)
+        by_nodes = self._by_nodes(a[0].numa_nodes, b[0].numa_nodes)
+        # Some VMs show which NICs go with a GPU only by giving them a PCI domain together.
+        return PATH_KINDS.index(kind), bridges, *by_nodes, one.domain != other.domain
 
     def _node_distance(self, one: tuple[int, ...], other: tuple[int, ...]) -> Distance:
         """By firmware's distances and, where those tie or are missing, by package."""

@@ -1,5 +1,6 @@
 """What `--nic` exports, so that each library sends through the NICs that were chosen."""
 
+import re
 from collections.abc import Iterator
 
 from topomap.discovery.machine import Machine
@@ -67,9 +68,8 @@ class NicVariables:
             elif left:
                 message = f"{name} is not set from --nics, so {listing(left, 3)} may still be used"
                 yield Notice("nic-variable-unset", message)
-            if (setting := machine.hints.settings.get(name)) and not setting.is_read:
-                message = f"NCCL skips {name} in its file: take out the spaces or byte-order mark"
-                yield Notice("entry-skipped", message)
+            if name not in machine.env and (setting := machine.hints.settings.get(name)):
+                yield from _misread(name, setting.as_read) if name.startswith("NCCL") else ()
 
     def _obstacle(self, library: Library, own_ucx: bool) -> str | None:
         """Why one list for the whole node cannot be given."""
@@ -91,3 +91,15 @@ class NicVariables:
             own = {UCX.variable: UCX.value(ports, self._several_ports)} if self._sets_ucx else {}
             self._known[names] = {"TOPOMAP_NIC": ",".join(names), **self._for_node, **own}
         return self._known.get(names, {})
+
+
+def _misread(variable: str, value: str | None) -> Iterator[Notice]:
+    """`value` is as NCCL reads it from its file."""
+    if value is None:
+        message = f"NCCL skips {variable} in its file: take out the spaces or byte-order mark"
+        yield Notice("entry-skipped", message)
+        return
+    names = (entry.partition(":")[0] for entry in value.split(","))
+    if odd := [quoted(name) for name in names if re.search(r"""[\s"']""", name)]:
+        message = f"NCCL will not match {listing(odd, 3)} of {variable} in its file"
+        yield Notice("entry-skipped", f"{message}: it keeps spaces, quotes and a CRLF's CR")

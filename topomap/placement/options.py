@@ -56,6 +56,9 @@ class Options(TypedDict, total=False):
         Option(None, "--reserve CPUS|N/LEVEL", _RESERVE),
     ]
     p_cores: Annotated[bool, Option(False, "--p-cores", "leave out a hybrid processor's E cores")]
+    priority_cores: Annotated[
+        bool, Option(False, "--priority-cores", "use only the few cores that run faster, if any")
+    ]
     slice: Annotated[
         bool, Option(False, "--slice", "take only the share that a GPU has if all are in use")
     ]

@@ -75,11 +75,14 @@ def pick_warnings(machine: Machine) -> Notices:
 
 
 def _weight(machine: Machine, one: PciAddress, other: PciAddress) -> int:
-    """By bandwidth and then by kind, in such a way that sums compare likewise."""
+    """By directness, bandwidth and kind, in such a way that sums compare likewise."""
     path = machine.paths.between(one, other)
     bandwidth = path.bandwidth or machine.paths.pcie_bandwidth(one, other) or 0
     kind = len(PATH_KINDS) - (PATH_KINDS.index(path.kind) if path.kind in PATH_KINDS else -1)
-    return round(bandwidth * 10) << 32 | kind
+    # A VM can report PCIe links that the GPU does not have. KFD gives no figures for a path that
+    # passes through other GPUs.
+    directness = 0 if path.kind in PATH_KINDS else 2 if path.links or path.bandwidth else 1
+    return directness << 96 | round(bandwidth * 10) << 32 | kind
 
 
 def _weights(machine: Machine, gpus: Sequence[PciAddress]) -> list[list[int]]:

@@ -92,6 +92,8 @@ def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) ->
     """The GPUs that get a slice of `allowed`. A job's own cpuset is not kept for other jobs."""
     candidates, whole = machine.catalog.candidates, machine.cpus - machine.isolated_cpus
     ours = {device for gpus in assigned for device in gpus}
+    if ours and all(device.kind == "accelerator" for device in ours):
+        candidates = _same_makers(machine, ours)
     if whole <= allowed:
         return candidates
     # Withheld devices are other jobs'. Where none is withheld, a cpuset of half the machine or
@@ -99,6 +101,14 @@ def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) ->
     if any(device.withheld for device in candidates) or 2 * len(allowed) > len(whole):
         return tuple(device for device in candidates if not device.withheld or device in ours)
     return tuple(device for device in candidates if device.visible or device in ours)
+
+
+def _same_makers(machine: Machine, accelerators: Iterable[Device]) -> Gpus:
+    def maker(device: Device) -> int | None:
+        return machine.bus.device(device.pci).vendor_id if device.pci else None
+
+    makers, every = set(map(maker, accelerators)), machine.inventory.with_accelerators.devices
+    return tuple(d for d in every if d.kind == "accelerator" and maker(d) in makers)
 
 
 def slices_of(machine: Machine, gpus: Gpus, widen: bool) -> CpuSet:

@@ -37,6 +37,10 @@ def _unreserved(machine: Machine, allowed: CpuSet, options: Options, isolated: b
     """The CPUs that may be used, before any are reserved."""
     if not (isolated or options["isolated"]):
         allowed = allowed - machine.isolated_cpus or allowed
+    if options["priority_cores"]:
+        from topomap.placement.priority import priority_cores
+
+        allowed = allowed & priority_cores(machine).cpus or allowed
     return allowed - machine.efficiency_cpus if options["p_cores"] else allowed
 
 

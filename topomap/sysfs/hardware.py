@@ -120,6 +120,9 @@ class SysfsHardware:
         self._pci[address] = PciDevice(address, parent, root, code, vendor, model, *place)
         return self._pci[address]
 
+    def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
+        return pci.read_ids(self._files.about(str(address)), address)
+
     def link(self, address: PciAddress) -> Link:
         return pci.read_link(self._files, address)
 

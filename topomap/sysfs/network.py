@@ -51,7 +51,7 @@ def _interfaces(files: Files, pci: Lookup) -> Iterator[Nic]:
         folder, addresses = f"{NET}/{name}", tuple(dict.fromkeys(filter(None, below.values())))
         up = _STATES.get(files.get(f"{folder}/operstate", str) or "")
         speed = None if up is False else files.get(f"{folder}/speed", _rate, (_EINVAL,))
-        kind = interface_kind(pci(addresses[0]), name)
+        kind = "Slingshot" if addresses[0] in cxi else interface_kind(pci(addresses[0]), name)
         members = tuple(printable(member) for member in below if member != name)
         nic = Nic(
             printable(name), kind, addresses, None, up, speed and speed / 1000, members=members

@@ -143,8 +143,11 @@ class Vendor(ABC):
         self, devices: Sequence[Device], engine: str, notices: Notices
     ) -> list[str]:
         """What gives these GPUs to a container of "docker" or "podman"."""
+        return self.device_flags((device.slot for device in devices if device.slot), notices)
+
+    def device_flags(self, slots: Iterable[Slot], notices: Notices) -> list[str]:
         flags = []
-        for slot in (device.slot for device in devices if device.slot):
+        for slot in slots:
             if slot.partition is not None and not self.device_file(slot):
                 notices.add("left-out", "a container gets whole GPUs, with all their partitions")
                 slot = Slot(slot.address)

@@ -5,6 +5,7 @@ each tile is a device, and the mask counts tiles across cards. Under COMPOSITE e
 device, and the mask's entries are CARD or CARD.TILE.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,12 +13,13 @@ from typing import TYPE_CHECKING
 from topomap.model.address import PciAddress
 from topomap.model.device import Device
 from topomap.model.drivers import Driver, Match, Numbering, Slot, Unit
-from topomap.model.errors import Notice, quoted
+from topomap.model.errors import Notice, Notices, quoted
 from topomap.model.hardware import HWLOC_COPROCESSOR, OsDevice
 from topomap.model.parts import PciDevice
 from topomap.sysfs.pci import PCI
 from topomap.vendors.base import Isolation, Vendor
 from topomap.vendors.lists import NO_DEVICE, c_integer, joined
+from topomap.vendors.sycl import SELECTOR, selected
 
 if TYPE_CHECKING:
     from topomap.model.opencl import ClPlatform
@@ -33,7 +35,7 @@ class Intel(Vendor):
     name, pci_id, runtime = "Intel", 0x8086, "ze"
     torch_type = "xpu"
     bridge_ids, kernel_drivers = (0x8086,), ("i915", "xe")
-    device_lists, other_variables = (_MASK,), (_HIERARCHY, _PCI_ORDER)
+    device_lists, other_variables = (_MASK,), (_HIERARCHY, _PCI_ORDER, SELECTOR)
     opencl_library, gres_flag = "libigdrcl.so", "intel_gpu_env"
     opencl_folders = ("/usr/lib*/intel-opencl", "/usr/lib/*-linux-gnu/intel-opencl")
     hwloc_prefixes, hwloc_memory = ("ze",), ("LevelZeroHBMSize", "LevelZeroDDRSize")
@@ -120,13 +122,21 @@ class Intel(Vendor):
         return devices, bad
 
     def number(self) -> Numbering:
-        limit = self.limit(_MASK, _HIERARCHY)
+        limit = self.limit(_MASK, _HIERARCHY, SELECTOR)
         if not self.units:
             return Numbering([], [], limit)
         (devices, bad), flat = self._read_mask(self.env), self._is_flat(self.env)
-        numbering = Numbering(self.units, devices, limit, offers_whole_gpus=not flat)
-        if cause := self._why_uncertain():
+        kept = selected(value := self.env.get(SELECTOR, ""), len(devices))
+        visible = devices if kept is None else [devices[number] for number in kept]
+        numbering = Numbering(self.units, visible, limit, offers_whole_gpus=not flat)
+        unread = (
+            f"topomap reads only whole devices of level_zero, and not {SELECTOR}={quoted(value)}"
+        )
+        if cause := unread if kept is None else self._why_uncertain():
             return numbering._replace(doubt=f"ze:N is uncertain: {cause}")
+        if devices and not visible:
+            message = f"{SELECTOR}={quoted(value)} leaves none of Level Zero's {len(devices)}"
+            return numbering._replace(warnings={SELECTOR: Notice("visibility", message)})
         if not bad or bad[0] in NO_DEVICE:
             return numbering
         hint = f"; CARD.TILE needs {_HIERARCHY}=COMPOSITE" if flat and "." in bad[0] else ""
@@ -164,7 +174,21 @@ class Intel(Vendor):
         ]
         keys = sorted(next(key for key, tiles in entries if tiles == each) for each in wanted)
         variables = {_MASK: joined(".".join(map(str, key)) for key in keys)}
+        if re.search("[0-9]", self.env.get(SELECTOR, "")):  # It would count within the new mask.
+            variables[SELECTOR] = "level_zero:gpu"
         return Isolation(variables, self._read_mask({**self.env, **variables})[0])
+
+    def container_flags(
+        self, devices: Sequence[Device], engine: str, notices: Notices
+    ) -> list[str]:
+        """A container gets whole cards, and Level Zero counts only their tiles."""
+        slots = {device.slot for device in devices if device.slot}
+        cards = sorted({slot.address for slot in slots})
+        flags = self.device_flags(map(Slot, cards), notices)
+        tiles = [tile for card in cards for tile in self._tiles[card]]
+        own = [n for n, tile in enumerate(tiles) if {tile, Slot(tile.address)} & slots]
+        mask = [f"--env={_HIERARCHY}=FLAT", f"--env={_MASK}={joined(own)}"]
+        return flags + mask * (len(own) < len(tiles))
 
     def refine_opencl(
         self, platform: "ClPlatform", matches: Mapping[str, Match], env: Mapping[str, str]

@@ -48,7 +48,8 @@ class Amd(Vendor):
         f"{NODES}/#": "properties gpu_id name",
         **{f"{NODES}/#/{kind}/#": "properties" for kind in ("io_links", "p2p_links", "mem_banks")},
     }
-    recorded_attributes, waking_attributes = "mem_info_vram_total", "gpu_busy_percent"
+    recorded_attributes = "mem_info_vram_total"
+    waking_attributes = "gpu_busy_percent pp_dpm_sclk pp_dpm_pcie"
     recorded_folders = (f"{NODES}/#",)
 
     @staticmethod
@@ -93,6 +94,9 @@ class Amd(Vendor):
     @staticmethod
     def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
         """amdgpu's lower power levels slow the link and may narrow it, down to a single lane."""
+        has = {name: files.exists(f"{PCI}/{address}/pp_dpm_{name}") for name in ("sclk", "pcie")}
+        if has["sclk"] and not has["pcie"]:  # It has power levels but none for PCIe, as an MI300.
+            return False
         is_low = hop.below.width == 1 or (hop.below.speed or 0) < (hop.possible_speed or 0)
         if not is_low or is_asleep(files, address):
             return is_low

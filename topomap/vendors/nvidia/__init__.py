@@ -72,7 +72,13 @@ class Nvidia(Vendor):
         if not self.evidence.files.exists(procfs.GPUS):
             return None
         information = self._information.get(address)
-        return information is not None and information.get("GPU Excluded") != "Yes"
+        if information is None or information.get("GPU Excluded") == "Yes":
+            return False
+        # procfs also lists a GPU that failed to start. NVML does not, nor one that is withheld.
+        answer = None if Slot(address) in self.withheld else self.evidence.ask("nvml")
+        if not answer or answer.error:
+            return True
+        return any(as_address(gpu["pci"]) == address for gpu in answer.data)
 
     def find_withheld(self, dev: DeviceFiles) -> Iterator[Slot]:
         for unit in (unit for unit in self.units if unit.slot.partition is None):
