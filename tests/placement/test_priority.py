@@ -40,6 +40,16 @@ def test_they_are_known_by_the_model(shape, cpus, tmp_path):
     assert len(topomap.plan(machine, p_cores=True)[0].cpus) == 2 * shape[2]
 
 
+def test_another_numbering_of_cpus_gets_no_guess():
+    built = xeon()
+    for cpus in ("0-1", "128-129"):  # as where a core's threads have consecutive numbers
+        for cpu in topomap.CpuSet(cpus):
+            built.remove(f"{CPU}/cpu{cpu}/topology").set(
+                f"{CPU}/cpu{cpu}/topology/core_cpus_list", cpus
+            )
+    assert "no-priority-cores" in planned(built.load())[1]
+
+
 def test_a_rank_is_told_how_they_are_known():
     rank = Program(xeon().load()).rank(1, 2).bind(priority_cores=True)
     assert (rank.placement.threads, list(rank.warnings)) == (8, [])

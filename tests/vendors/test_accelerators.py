@@ -29,3 +29,11 @@ def test_each_has_a_slice():
     machine = topomap.load(public_file("built/ascend.tar.gz"))
     slices = [str(topomap.plan(machine, slice=True, devices=f"accel:{n}")[0].cpus) for n in (2, 3)]
     assert slices == ["48-59", "60-71"]
+
+
+def test_another_makers_accelerator_takes_no_slice():
+    built = with_device(build(gpus=0, threads_per_core=1), "0000:01:00.0", 0x120000)
+    machine = with_device(built, "0000:02:00.0", 0x0B4000, vendor="0x177d").load()
+    assert topomap.plan(machine, slice=True, devices="accel:0")[0].cpus == machine.cpus_near(
+        "numa:0"
+    )

@@ -10,7 +10,7 @@ Pairs = Mapping[PciAddress, PciAddress]  # the norm's parts, and the other machi
 
 # What two parts of one kind must share, from the surest to the least sure.
 _LIKENESSES: tuple[Callable[[PciAddress, Part, Hashable], Hashable], ...] = (
-    lambda address, part, slot: (part.model, slot, address),
+    lambda address, part, slot: (part.model, slot, part.facts[NUMA_NODE], address),
     lambda address, part, slot: (part.model, slot, part.facts[NUMA_NODE]),
     lambda address, part, slot: (part.model, address),
     lambda address, part, slot: (part.model, part.facts[NUMA_NODE]),
