@@ -409,6 +409,16 @@ def test_the_rank_whose_rail_is_down_is_told():
     assert [len(warnings(rank)) for rank in range(4)] == [0, 0, 1, 0]
     assert "rail2 is down" in warnings(2)[0]
     assert not warnings(5, NCCL_IB_HCA="^rail5")
+    pairs = Server(4, gpus_per_switch=2).rails(down=[2]).load()
+    assert exported(pairs)[1] == exported(pairs, nics="rail*")[1] == ["nic-fallback"] * 2
+
+
+def test_one_domain_for_all_gpus_leaves_no_nic_idle():
+    server = Server(4, packages=1)
+    server.count = -0x101  # The first NIC is in the GPUs' domain.
+    for name in "abcd":
+        server.add(name)
+    assert server.addresses["a"].domain == 0 and chosen(server.load()) == list("abcd")
 
 
 @pytest.mark.parametrize(

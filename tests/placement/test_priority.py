@@ -57,6 +57,12 @@ def test_a_rank_is_told_how_they_are_known():
     assert planned(xeon().load(allowed_cpus="2-9,66-73")) == ("2-9", ["no-priority-cores"])
 
 
+def test_a_package_without_any_keeps_its_workers_near():
+    plan = topomap.plan(xeon().load(allowed_cpus="0-63,66-79"), priority_cores=True)
+    assert [str(each.cpus) for each in plan] == ["0-1,16-17,32-33,48-49", "66-79"]
+    assert [each.code for each in plan.warnings] == ["no-priority-cores"]
+
+
 def test_an_override_file_names_them(tmp_path):
     (file := tmp_path / "o.toml").write_text('Priority-Cores = "3,5,70"')
     topomap.record(tmp_path / "r", machine := xeon().load(locality=file))

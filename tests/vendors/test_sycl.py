@@ -19,7 +19,9 @@ VALUES = {
     "LEVEL_ZERO:5,2": (["1.0", "2.1"], []),
     "opencl:gpu;level_zero:gpu": (ALL, []),
     "*:*;!level_zero:0,1": (ALL[2:], []),
-    "opencl:cpu": (ALL, []),
+    "opencl:gpu": (ALL, []),
+    "opencl:cpu": ([], ["visibility"]),
+    "!level_zero:0;*:*": (ALL, ["numbering-uncertain"]),
     "": (ALL, []),
     "level_zero:9": ([], ["visibility"]),
     "level_zero:0.1": (ALL, ["numbering-uncertain"]),
@@ -45,6 +47,8 @@ def test_isolation_leaves_the_tile_visible():
         Program(CARDS.load(env={SELECTOR: "level_zero:6,7"})).rank(1, 2).bind(isolate=True, **RUN)
     )
     assert numbered(CARDS.load(env=worker.env)) == ["3.1"]
+    hidden = Program(CARDS.load(env={SELECTOR: "level_zero:7"})).bind(isolate=True, near="gpu:0.0")
+    assert "not-isolated" in [each.code for each in hidden.warnings]
 
 
 @pytest.mark.parametrize(

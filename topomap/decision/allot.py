@@ -9,9 +9,16 @@ from topomap.placement.planner import Planner, describe, threads_within_quota
 from topomap.placement.values import Placement
 
 
-def allot(case: Situation, layout: Layout) -> list[Placement]:
-    """This process's placement, or those of the workers that it starts."""
-    placements, mask = _planned(case, layout), case.scope.narrowed
+def planner_for(case: Situation) -> Planner:
+    return Planner(case.machine, case.scope.cpus, case.options, case.scope.has_isolated)
+
+
+def allot(case: Situation, layout: Layout, planner: Planner | None = None) -> list[Placement]:
+    """This process's placement, or those of the workers that it starts.
+
+    Situations with one scope and the same options can have one `planner`, and so share its work.
+    """
+    placements, mask = _planned(case, layout, planner), case.scope.narrowed
     if not mask or placements[0].cpus <= mask:
         return placements
     # Whatever narrowed the follower may know better, as vLLM does of a Xeon's fastest cores.
@@ -22,13 +29,13 @@ def allot(case: Situation, layout: Layout) -> list[Placement]:
     return [kept._replace(rank=placements[0].rank, threads=threads, shared=True, reason=reason)]
 
 
-def _planned(case: Situation, layout: Layout) -> list[Placement]:
-    options, scope = case.options, case.scope
+def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[Placement]:
+    options = case.options
     if case.named.lost:
         unplanned = describe(case.machine, [()], [case.seen.mask])[0]
         ranks = range(len(layout.workers)) or [case.rank.rank if case.rank else 0]
         return [unplanned._replace(rank=rank) for rank in ranks]
-    planner = Planner(case.machine, scope.cpus, options, scope.has_isolated)
+    planner = planner or planner_for(case)
     if not layout.workers:
         return [_within_quota(case, _undivided(case, layout, planner), 1)]
     count, widen = options["cores_per_worker"], bool(options["widen"])
@@ -37,7 +44,7 @@ def _planned(case: Situation, layout: Layout) -> list[Placement]:
     except PlanError:
         if not layout.fallback:
             raise
-        return _planned(case, layout.fallback)
+        return _planned(case, layout.fallback, planner)
     if not layout.seats:
         return [_within_quota(case, placement, len(plan)) for placement in plan]
     own, size = [plan[seat] for seat in layout.seats], case.rank and case.rank.size

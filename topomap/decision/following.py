@@ -1,14 +1,15 @@
 """`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from topomap.decision.allot import allot
+from topomap.decision.allot import allot, planner_for
 from topomap.decision.decide import decide
 from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
 from topomap.decision.launchers import launcher_variables
 from topomap.decision.layout import lay_out
+from topomap.decision.named import find_named
 from topomap.decision.request import PER_WORKER, Decision, Observation, Request
 from topomap.decision.situation import find_situation
 from topomap.decision.state import FOLLOW, THREADPOOLCTL, Job
@@ -55,7 +56,7 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
             binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths, **library})
     return decision._replace(
         defaults=tuple(request.defaults.values()),
-        shares=lambda: [_share(machine, as_worker, request, job, g) for g in job.gpus],
+        shares=lambda: list(_shares(machine, as_worker, request, job)),
     )
 
 
@@ -89,8 +90,13 @@ def _for_json(value: Any) -> object:
     return list(map(plain, value)) if is_list else value
 
 
-def _share(machine: Machine, seen: Observation, request: Request, job: Job, gpu: str) -> Placement:
-    """What a process of the job would get on selecting a GPU."""
-    case = find_situation(machine, seen, follower(job, [gpu]), Environment(seen.env))
-    (placement,) = allot(case, lay_out(case))
-    return isolated(case._replace(request=Request(picked=request.picked)), placement, Notices())[0]
+def _shares(machine: Machine, seen: Observation, request: Request, job: Job) -> Iterator[Placement]:
+    """What a process of the job would get on selecting each GPU."""
+    first = find_situation(machine, seen, follower(job, job.gpus[:1]), Environment(seen.env))
+    planner = planner_for(first)
+    for gpu in job.gpus:  # A follower's scope and rank do not depend on its GPU.
+        own = follower(job, [gpu])
+        case = first._replace(request=own, named=find_named(machine, own))
+        (placement,) = allot(case, lay_out(case), planner)
+        case = case._replace(request=Request(picked=request.picked))
+        yield isolated(case, placement, Notices())[0]

@@ -80,7 +80,7 @@ def _seats(
     # of them it chooses. Elsewhere each GPU has a seat for each turn.
     seats = [(group, n) for n in range(turns) for group in groups]
     mine = {group: (group, turn) for group in own}
-    for neighbours in _neighbourhoods(groups):
+    for neighbours in _neighbourhoods(groups) if size else ():
         if _by_rank(case, me, neighbours[0], groups):
             seats = [seat for seat in seats if seat[0] not in neighbours[size:]]
             mine |= {group: (neighbours[me.rank], 0) for group in own if group in neighbours}

@@ -225,10 +225,17 @@ class Inventory:
                 )
                 yield slot, device
 
+    @cached_property
+    def _opencl_names(self) -> dict[Slot | None, list[OpenCLName]]:
+        names: dict[Slot | None, list[OpenCLName]] = {}
+        for name, match in self._matches.items():
+            names.setdefault(match.slot, []).append(OpenCLName(name, match.resolved_by))
+        return names
+
     def _labels(self, slot: Slot) -> Labels:
-        hardware, matches = self._source.hardware, self._matches.items()
-        opencl = [OpenCLName(name, m.resolved_by) for name, m in matches if m.slot == slot]
-        names = [n.name for n in hardware.kernel_names if n.address == slot.address]
+        hardware, opencl = self._source.hardware, self._opencl_names.get(slot, [])
+        on_bus = hardware.kernel_names if slot.partition is None else ()
+        names = [each.name for each in on_bus if each.address == slot.address]
         unit = self._units.get(Slot(slot.address))
         model = (unit and unit.model) or model_name(
             self._pci_device(slot.address),
@@ -236,13 +243,13 @@ class Inventory:
             opencl=self._cl_devices[opencl[0].name].name if opencl else None,
             live=self._source.live,
         )
-        return Labels(tuple(opencl), () if slot.partition is not None else tuple(names), model)
+        return Labels(tuple(opencl), tuple(names), model)
 
     def _memory(self, slot: Slot) -> int | None:
         """OpenCL comes last, since a driver may offer only part of the memory."""
         if (vendor := self.owners.get(slot.address)) and (size := vendor.memory_bytes(slot)):
             return size
-        devices = (self._cl_devices[name] for name, m in self._matches.items() if m.slot == slot)
+        devices = (self._cl_devices[each.name] for each in self._opencl_names.get(slot, ()))
         return next(filter(None, (device.memory_bytes for device in devices)), None)
 
     def _loose(self, name: str, match: Match) -> Device:

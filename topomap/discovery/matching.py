@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from topomap.discovery.drivers import Drivers
 from topomap.model.drivers import Match
 from topomap.model.errors import Notices, listing
-from topomap.probe.resolver import Existing, patterns, resolve
+from topomap.probe.resolver import Existing, patterns, resolve_all
 from topomap.vendors import visibility
 from topomap.vendors.base import Vendor
 
@@ -16,7 +16,7 @@ def match_devices(
     if drivers.why_no_opencl:
         notices.add("opencl-unavailable", drivers.why_no_opencl)
     devices = [device for platform in drivers.platforms for device in platform.devices]
-    matches = {device.selector: resolve(device, existing) for device in devices}
+    matches = resolve_all(devices, existing)
     env = drivers.opencl.env if drivers.opencl else {}
     for vendor in vendors:
         for platform in drivers.platforms:

@@ -100,7 +100,9 @@ class Device:
         return labels
 
     def __eq__(self, other: object) -> bool:
-        return _identity(self) == _identity(other) if isinstance(other, Device) else NotImplemented
+        if not isinstance(other, Device):
+            return NotImplemented
+        return self.name == other.name and _identity(self) == _identity(other)
 
     def __hash__(self) -> int:
         return hash(self.name)

@@ -9,6 +9,7 @@ from topomap.model.errors import PlanError, listing, quoted
 from topomap.model.network import HPC, SOCKETS, Nic
 from topomap.network.libraries import LIBRARIES, matches
 
+DOWN, WITHHELD = "down", "withheld"
 OTHER_NETWORK, NO_ADDRESS = "on another network", "without an address"
 
 
@@ -86,9 +87,9 @@ class Fabric:
 
     def _fault(self, nic: Nic, wanted: set[Nic]) -> str | None:
         if nic.up is False:
-            return "down"
+            return DOWN
         if nic.withheld:
-            return "withheld"
+            return WITHHELD
         for library in LIBRARIES:
             value = self.settings.get(library.variable)
             if value and nic.kind in library.narrows and not library.takes(value, nic):

@@ -1,6 +1,7 @@
 """Gives each GPU its part of the nearest NICs of the job's fabric, and each worker its GPUs'."""
 
 import itertools
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from topomap.model.errors import Notice, listing
 from topomap.model.network import HPC, Nic
 from topomap.model.parts import PciDevice, nodes_of
 from topomap.model.paths import PATH_KINDS
-from topomap.network.fabric import NO_ADDRESS, OTHER_NETWORK, Fabric
+from topomap.network.fabric import DOWN, NO_ADDRESS, OTHER_NETWORK, WITHHELD, Fabric
 from topomap.placement.matching import Matching
 from topomap.placement.values import Placement
 
@@ -92,16 +93,18 @@ class Network:
             yield Notice("entry-skipped", f"--nics: no NIC matches {listing(fabric.unmatched, 3)}")
 
     def _borrowed(self, gpus: set[PciAddress]) -> Iterator[Notice]:
-        """For those of the GPUs that get another's rail, unless the user has left out their own."""
-        fabric = self.fabric
-        for gpu in (gpu for gpu in self._gpus if gpu in gpus and fabric.expects_rails):
+        """For those of the GPUs that share another's rail, unless the user has left theirs out."""
+        fabric, causes = self.fabric, self.fabric.causes
+        users = Counter(name for names in self._parts.values() for name in names)
+        for gpu in (gpu for gpu in self._gpus if gpu in gpus):
             own = [nic for nic in fabric.every if nic.kind in HPC and self._is_beside(gpu, nic)]
+            lost = [f"{n.name} is {causes[n]}" for n in own if causes.get(n) in (DOWN, WITHHELD)]
             given = [nic for nic in self.of_gpu(gpu) if nic not in fabric.doubtful]
-            causes = [f"{nic.name} is {fabric.causes[nic]}" for nic in own if nic in fabric.causes]
-            if given and set(given).isdisjoint(own) and not any("left out" in c for c in causes):
-                names = listing(list(dict.fromkeys(nic.name for nic in given)), 3)
-                cause = listing(causes, 2) if causes else "its switch has none"
-                message = f"the GPU at {gpu} shares {names} with another, since {cause}"
+            is_rail = any(self._switch_mates(nic) for nic in given)
+            shared = [nic.name for nic in given if users[nic.name] > 1 or nic not in own]
+            if is_rail and shared and (lost or (fabric.expects_rails and not own)):
+                cause = listing(lost, 2) if lost else "its switch has none"
+                message = f"the GPU at {gpu} shares {shared[0]} with another, since {cause}"
                 yield Notice("nic-fallback", message)
 
     def _for_devices(self, devices: tuple[PciAddress, ...]) -> Choice:
@@ -126,12 +129,24 @@ class Network:
         least, causes = min(distances.values()), self.fabric.causes
         nearer = [nic for nic in self.fabric.every if nic in causes and distance(nic) < least]
         names = tuple(name for name, far in distances.items() if far == least)
+        names = self._in_domain(origin, names) if isinstance(origin, PciAddress) else names
         if not nearer:
             return Choice(names)
         nic = min(
             nearer, key=lambda n: (distance(n), n.kind not in HPC, causes[n] == OTHER_NETWORK)
         )
         return Choice(names, f"{nic.name} is nearer, but {causes[nic]}")
+
+    def _in_domain(self, gpu: PciAddress, names: tuple[str, ...]) -> tuple[str, ...]:
+        """Some machines show which NICs go with a GPU only by giving them a PCI domain together."""
+        own = tuple(name for name in names if self.ports[name][0].addresses[0].domain == gpu.domain)
+        if len(own) in (0, len(names)):
+            return names
+        nic = self.ports[own[0]][0].addresses[0]
+        rivals = [g for g in self._gpus if self.distance(g, nic) == self.distance(gpu, nic)]
+        # Where the GPUs all have one domain it tells nothing, and must not leave NICs idle.
+        is_telling = len(rivals) <= len(own) or any(g.domain != gpu.domain for g in rivals)
+        return own if is_telling else names
 
     @cached_property
     def _parts(self) -> dict[PciAddress, list[str]]:
@@ -169,9 +184,7 @@ class Network:
         a, b = self._route(one), self._route(other)
         kind = self._machine.paths.pcie_kind(one, other)
         bridges = len(_bridges(a) ^ _bridges(b)) if kind == "PXB" else 0
-        by_nodes = self._by_nodes(a[0].numa_nodes, b[0].numa_nodes)
-        # Some VMs show which NICs go with a GPU only by giving them a PCI domain together.
-        return PATH_KINDS.index(kind), bridges, *by_nodes, one.domain != other.domain
+        return PATH_KINDS.index(kind), bridges, *self._by_nodes(a[0].numa_nodes, b[0].numa_nodes)
 
     def _node_distance(self, one: tuple[int, ...], other: tuple[int, ...]) -> Distance:
         """By firmware's distances and, where those tie or are missing, by package."""

@@ -102,4 +102,4 @@ def _misread(variable: str, value: str | None) -> Iterator[Notice]:
     names = (entry.partition(":")[0] for entry in value.split(","))
     if odd := [quoted(name) for name in names if re.search(r"""[\s"']""", name)]:
         message = f"NCCL will not match {listing(odd, 3)} of {variable} in its file"
-        yield Notice("entry-skipped", f"{message}: it keeps spaces, quotes and a CRLF's CR")
+        yield Notice("entry-skipped", f"{message}: it keeps spaces, quotes and, before 2.30, a CR")

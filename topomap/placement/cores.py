@@ -76,15 +76,19 @@ class _Division:
         self._nodes, self._preferences, self._size = machine.numa_nodes, preferences, len(cores)
         node_of = {cpu: node.id for node in self._nodes for cpu in node.cpus}
         wanted = list(dict.fromkeys(each.cpus for each in preferences))
-        blocks: dict[tuple[int, tuple[bool, ...]], list[int]] = {}
+        core_of, wanting = positions(cores), [list[int]() for _ in cores]
+        for index, cpus in enumerate(wanted):
+            for number in {core_of[cpu] for cpu in cpus if cpu in core_of}:
+                wanting[number].append(index)
+        blocks: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for number, core in enumerate(cores):
-            unwanted = tuple(map(core.isdisjoint, wanted))
-            blocks.setdefault((node_of.get(core.first, -1), unwanted), []).append(number)
+            key = node_of.get(core.first, -1), tuple(wanting[number])
+            blocks.setdefault(key, []).append(number)
         self.matching = Matching(list(blocks.values()))
-        self._pools = {
-            cpus: tuple(b for b, (_, unwanted) in enumerate(blocks) if not unwanted[index])
-            for index, cpus in enumerate(wanted)
-        }
+        self._pools: dict[CpuSet, Pool] = dict.fromkeys(wanted, ())
+        for block, (_, indices) in enumerate(blocks):
+            for index in indices:
+                self._pools[wanted[index]] += (block,)
         self._node_pools: dict[int, Pool] = {}
         for block, (node, _) in enumerate(blocks):
             self._node_pools[node] = (*self._node_pools.get(node, ()), block)

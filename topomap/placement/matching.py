@@ -54,9 +54,10 @@ class Matching:
     def hand_out(self, pools: Sequence[Pool], counts: Sequence[int]) -> list[list[int]]:
         """Each worker's cores. Workers of one pool get consecutive runs, in rank order."""
         cores: dict[Pool, list[int]] = {pool: [] for pool in pools}
+        order = {pool: position for position, pool in enumerate(cores)}
         for block, held, load in zip(self._blocks, self._held, self._load, strict=True):
             spread = (block[n * len(block) // max(load, len(block))] for n in range(load))
-            for pool in cores:
+            for pool in sorted(filter(order.__contains__, held), key=order.__getitem__):
                 cores[pool].extend(next(spread) for _ in range(held[pool]))
         runs = {pool: iter(sorted(own)) for pool, own in cores.items()}
         return [[next(runs[p]) for _ in range(n)] for p, n in zip(pools, counts, strict=True)]

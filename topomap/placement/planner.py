@@ -28,6 +28,7 @@ class Planner:
         self._machine, self._allowed = machine, allowed
         self._usable = partial(usable_cores, machine, options=options, isolated=isolated)
         self.cores = self._usable(allowed)
+        self._last: tuple[object, Plan] | None = None
 
     def place(
         self,
@@ -44,6 +45,9 @@ class Planner:
         `workers` is how many the floor is reckoned for, if not just these.
         """
         check_count("cores per worker", count)
+        question = list(assigned), count, widen, slices, workers
+        if self._last and self._last[0] == question:
+            return self._last[1]
         machine, cores = self._machine, self.cores
         if slices is not None and any(assigned):
             preferences = self._slices(assigned, slices, widen)
@@ -55,7 +59,9 @@ class Planner:
             else:
                 shares = _divide_with_floor(machine, assigned, cores, workers or len(assigned))
             shares = _widened(machine, assigned, cores, shares, count) if widen else shares
-        return describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
+        plan = describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
+        self._last = question, plan
+        return plan
 
     def _on_target(
         self, assigned: Sequence[Gpus], shares: list[CpuSet], count: int | None

@@ -28,10 +28,10 @@ def explained(
 ) -> list[Placement]:
     """The placements with the source in their reasons, and advice if the option did nothing."""
     cpus, source = priority_cores(machine)
-    if not any(each.cpus <= cpus for each in placements):
-        cause = "this processor has none that topomap knows; an override file can name them"
-        cause = f"none of them ({cpus}) may be used here" if cpus else cause
-        notices.add("no-priority-cores", f"--priority-cores changes nothing: {cause}")
+    if not all(each.cpus <= cpus for each in placements):
+        cause = "nothing: topomap knows of none here; an override file can name them"
+        cause = f"nothing in a package where none of CPUs {cpus} may be used" if cpus else cause
+        notices.add("no-priority-cores", f"--priority-cores changes {cause}")
     return [
         each._replace(reason=f"{each.reason}; priority cores, {source}")
         if each.cpus <= cpus

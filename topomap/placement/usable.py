@@ -40,7 +40,10 @@ def _unreserved(machine: Machine, allowed: CpuSet, options: Options, isolated: b
     if options["priority_cores"]:
         from topomap.placement.priority import priority_cores
 
-        allowed = allowed & priority_cores(machine).cpus or allowed
+        # A package that has none keeps its others, so that its GPUs' workers stay near.
+        fast = allowed & priority_cores(machine).cpus
+        packages = (each for each in machine.packages or [allowed] if each & fast)
+        allowed = allowed - CpuSet().union(*packages) | fast
     return allowed - machine.efficiency_cpus if options["p_cores"] else allowed
 
 

@@ -1,6 +1,6 @@
 """The bus-ID resolver: which PCI device an OpenCL device's answers mean."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from topomap.model.address import PciAddress, as_address
@@ -49,11 +49,24 @@ def patterns(device: ClDevice) -> Iterator[Pattern]:
         yield Pattern("nv", domain, nv[0], nv[1] >> 3, nv[1] & 7)
 
 
-def resolve(device: ClDevice, existing: Existing) -> Match:
+def resolve_all(devices: Iterable[ClDevice], existing: Existing) -> dict[str, Match]:
+    """By name. Each device is checked against only the buses that its answers name."""
+    buses: dict[int, list[PciAddress]] = {}
+    for address in {*existing.classes, *existing.compute}:
+        buses.setdefault(address.bus, []).append(address)
+    return {
+        device.selector: _resolve(
+            device, existing, {a for p in patterns(device) for a in buses.get(p.bus, ())}
+        )
+        for device in devices
+    }
+
+
+def _resolve(device: ClDevice, existing: Existing, near: Collection[PciAddress]) -> Match:
     if device.kind == "cpu":
         return Match()
     by_uuid = existing.uuids.get((device.uuid or "").lower())
-    match = _search(device, existing.compute, existing)
+    match = _search(device, [a for a in near if a in existing.compute], existing)
     if by_uuid and not match.slot:
         return Match(by_uuid, "uuid")
     if by_uuid and match.slot and by_uuid.address == match.slot.address:
@@ -61,7 +74,7 @@ def resolve(device: ClDevice, existing: Existing) -> Match:
     if match.slot or match.candidates:
         return match
     # A compute driver may claim a device of any class, but never a bridge.
-    others = [address for address, code in existing.classes.items() if code >> 8 != 0x06]
+    others = [a for a in near if a in existing.classes and existing.classes[a] >> 8 != 0x06]
     match = _search(device, others, existing)
     if match.slot or existing.classes:
         return match

@@ -134,7 +134,7 @@ class Intel(Vendor):
         )
         if cause := unread if kept is None else self._why_uncertain():
             return numbering._replace(doubt=f"ze:N is uncertain: {cause}")
-        if devices and not visible:
+        if devices and not visible and self.runs_jobs:
             message = f"{SELECTOR}={quoted(value)} leaves none of Level Zero's {len(devices)}"
             return numbering._replace(warnings={SELECTOR: Notice("visibility", message)})
         if not bad or bad[0] in NO_DEVICE:
@@ -166,7 +166,8 @@ class Intel(Vendor):
         return sorted(self._numbers[each] for each in related if each in self._numbers)
 
     def isolate(self, slots: Sequence[Slot]) -> Isolation | None:
-        if self.numbering.doubt:
+        is_numbered = re.search("[0-9]", self.env.get(SELECTOR, ""))
+        if self.numbering.doubt or (is_numbered and not all(map(self.numbers_of, slots))):
             return None
         entries = self._entries(self.env).items()
         wanted = [
@@ -174,7 +175,7 @@ class Intel(Vendor):
         ]
         keys = sorted(next(key for key, tiles in entries if tiles == each) for each in wanted)
         variables = {_MASK: joined(".".join(map(str, key)) for key in keys)}
-        if re.search("[0-9]", self.env.get(SELECTOR, "")):  # It would count within the new mask.
+        if is_numbered:  # It would count within the new mask.
             variables[SELECTOR] = "level_zero:gpu"
         return Isolation(variables, self._read_mask({**self.env, **variables})[0])
 

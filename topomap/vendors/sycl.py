@@ -9,28 +9,28 @@ _TERM = re.compile(r"(!?)(\*|level_zero|opencl|cuda|hip|native_cpu|offload):([\w
 def selected(value: str, count: int) -> list[int] | None:
     """Which of Level Zero's devices a value leaves, or None if that cannot be told.
 
-    It filters without reordering, and a term that discards wins wherever it stands.
+    It filters without reordering. Terms that discard come last, and alone they start from all.
 
     >>> [selected(value, 4) for value in ("level_zero:3,1", "!*:2", "opencl:cpu", "*:0.1")]
-    [[1, 3], [0, 1, 3], [0, 1, 2, 3], None]
+    [[1, 3], [0, 1, 3], [], None]
     """
     terms = [_TERM.fullmatch(term) for term in value.lower().split(";") if term]
-    every = set(range(count))
-    accepted, discarded = list[set[int]](), set[int]()
-    has_opencl_numbers = False
-    for term in terms:
-        if not term:
-            return None
-        has_opencl_numbers |= term[2] == "opencl" and bool(re.search("[0-9]", term[3]))
-        for word in term[3].split(",") if term[2] in ("*", "level_zero") else ():
-            if not re.fullmatch(r"\*|gpu|cpu|fpga|[0-9]{1,9}", word):  # such as a sub-device
-                return None
-            numbers = {int(word)} if word.isdecimal() else every if word in ("*", "gpu") else None
-            if numbers is not None and term[1]:
-                discarded |= numbers
-            elif numbers is not None:
-                accepted.append(numbers)
-    if has_opencl_numbers and not accepted:  # OpenCL's numbers count its other devices too.
+    words = [(t[1], t[2], word) for t in terms if t for word in t[3].split(",")]
+    signs = [sign for sign, _, _ in words]
+    if None in terms or signs != sorted(signs):
         return None
-    # A value that asks for no device of Level Zero's says nothing of its numbers.
-    return sorted(every.intersection(set().union(*accepted) if accepted else every) - discarded)
+    # PyTorch uses only Level Zero. Without that, SYCL reaches the same GPUs through OpenCL.
+    uses_opencl = not any(not sign and name in ("*", "level_zero") for sign, name, _ in words)
+    kept = set(range(count) if all(signs) else ())
+    for sign, backend, word in words:
+        is_opencl = backend == "opencl" and uses_opencl and not sign
+        if backend not in ("*", "level_zero") and not is_opencl:
+            continue
+        if re.fullmatch("[0-9]{1,9}", word) and not is_opencl:  # OpenCL counts CPUs too.
+            numbers = {int(word)}
+        elif word in ("*", "gpu", "cpu", "fpga"):
+            numbers = set(range(count) if word in ("*", "gpu") else ())
+        else:
+            return None
+        kept = kept - numbers if sign else kept | numbers
+    return sorted(number for number in kept if number < count)
