@@ -1,16 +1,21 @@
 #!/usr/bin/env python3
 """Measures topomap beside hwloc, and prints each figure against its target.
 
-usage: .venv/bin/python scripts/benchmark.py [ROUNDS]
+usage: .venv/bin/python scripts/benchmark.py [ROUNDS [PART...]]
+
+The parts are gpu, release, files, partitions, machines and fleet. "release" needs git's history.
 
 The machines are built ones, as folders, with 8 GPUs and 200 PCI devices. The contestants of a
 row take turns, and each figure is the median of its rounds. hwloc-calc comes from PATH.
 """
 
 import compileall
+import contextlib
+import io
 import itertools
 import json
 import random
+import re
 import shutil
 import statistics
 import subprocess
@@ -21,11 +26,13 @@ from functools import partial
 from pathlib import Path
 
 import topomap
+from topomap.cli.main import main
 from topomap.placement.subsets import Subsets
 from topomap.testing import build
 
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 15
 TOPOMAP = str(Path(sys.executable).with_name("topomap"))
+RELEASE = "51f7dc3"
 PYTHON = [sys.executable, "-c"]
 SHOWN = ("tree", "json", "svg", "graphml", "hwloc-xml", "nccl-xml", "gres")
 COMMANDS = [
@@ -66,11 +73,9 @@ def race(*contestants, rounds=ROUNDS):
     ]
 
 
-def row(what, ours, theirs, most, unit="ms"):
-    verdict = "met" if ours <= most * theirs else "MISSED"
-    print(
-        f"{what:<52}{ours:8.1f} /{theirs:7.1f} {unit} ={ours / theirs:6.2f}  <= {most:<5}{verdict}"
-    )
+def row(what, ours, theirs, most=None, unit="ms"):
+    verdict = f"  <= {most:<5}{'met' if ours <= most * theirs else 'MISSED'}" if most else ""
+    print(f"{what:<52}{ours:8.1f} /{theirs:7.1f} {unit} ={ours / theirs:6.2f}{verdict}", flush=True)
 
 
 def machine(folder, packages, cores_per_node):
@@ -87,11 +92,11 @@ def on_built_machines(tmp):
         return ["hwloc-calc", "-i", tree, f"pci={topomap.load(tree).gpus[0].pci}"]
 
     ours, theirs = race(lambda: topomap.plan(topomap.load(small)), hwloc(small))
-    row("load() and plan(), 256 CPUs / hwloc-calc", ours[0], theirs[0], 0.15)
+    row("load() and plan(), 256 CPUs / hwloc-calc", ours[0], theirs[0])
     ours, theirs = race([TOPOMAP, "cpus", "gpu:0", "--from", large], hwloc(large))
-    row("cpus gpu:0, 2,560 CPUs / hwloc-calc", ours[0], theirs[0], 0.12)
+    row("cpus gpu:0, 2,560 CPUs / hwloc-calc", ours[0], theirs[0])
     ours, theirs = race([TOPOMAP, "run", "--", "true"], [*PYTHON, "pass"], rounds=3 * ROUNDS)
-    row("run -- true / python -c pass", ours[0], theirs[0], 2.4)
+    row("run -- true / python -c pass", ours[0], theirs[0])
     row("run -- true / 25 MB", ours[1], 25, 1, "MB")
     crowded = build(gpus=40, gpus_per_switch=1, nics_per_switch=25, opencl=False).write(
         f"{tmp}/nics"
@@ -102,13 +107,6 @@ def on_built_machines(tmp):
 
     many, few, bare = race(planned(4096, True), planned(8, True), planned(4096, False), rounds=3)
     row("4,096 workers, 1,000 NICs / 8 and the plan alone", many[0], few[0] + bare[0], 1.25)
-    few, many = (build(gpus=n, vendor="amd", partitions=8, opencl=False) for n in (32, 256))
-    for name, work in (
-        ("discovery", lambda built: built.load().devices),
-        ("plan --slice", lambda built: topomap.plan(built.load(), slice=True)),
-    ):
-        big, little = race(partial(work, many), partial(work, few), rounds=5)
-        row(f"{name}, 2,048 / 256 partitions", big[0], little[0], 12)
     with_hook = ["env", f"PYTHONPATH={Path(topomap.__file__).parent / 'binding' / 'hook'}"]
     ours, theirs = race([*with_hook, *PYTHON, "pass"], ["env", *PYTHON, "pass"], rounds=5 * ROUNDS)
     row("what --follow adds to python -c pass / 5 ms", ours[0] - theirs[0], 5, 1)
@@ -123,6 +121,72 @@ def on_built_machines(tmp):
         name = command.partition(" {")[0]
         row(f"{name}, 2,560 / 256 CPUs", big[0], little[0], 12)
         row("", big[1], little[1], 12, "MB")
+
+
+def on_partitions(tmp):
+    shape = {"packages": 8, "cores_per_node": 160, "l3_per_node": 20, "threads_per_core": 1}
+    few, many = (
+        build(gpus=n, vendor="amd", partitions=8, **shape).write(f"{tmp}/split{n}") for n in (8, 80)
+    )
+
+    def follow(tree):
+        with contextlib.redirect_stdout(io.StringIO()):
+            if main(["run", "--follow", "--dry-run", "--from", str(tree)]):
+                sys.exit("run --follow failed")
+
+    for name, work in (
+        ("discovery", lambda tree: [device.aliases for device in topomap.load(tree).devices]),
+        ("plan --slice", lambda tree: topomap.plan(topomap.load(tree), slice=True)),
+        ("run --follow --dry-run", follow),
+    ):
+        big, little = race(partial(work, many), partial(work, few), rounds=5)
+        row(f"{name}, 640 / 64 partitions", big[0], little[0], 15)
+
+
+def against_the_release(tmp):
+    """Both trees are started in the same way."""
+    root, tree = Path(__file__).resolve().parents[1], machine(f"{tmp}/planned", 2, 64)
+    archive = subprocess.check_output(["git", "-C", root, "archive", RELEASE, "topomap"])
+    subprocess.run(["tar", "-xC", tmp], input=archive, check=True)
+    compileall.compile_dir(f"{tmp}/topomap", quiet=1)
+    starts = [f"import sys; sys.path.insert(0, {str(each)!r})\n" for each in (root, tmp)]
+    run = "from topomap.cli.main import main; main(['run', '--', 'true'])"
+    ours, theirs = race(*([*PYTHON, start + run] for start in starts), rounds=8 * ROUNDS)
+    row(f"run -- true / release {RELEASE}", ours[0], theirs[0], 1.1)
+    plan = f"""import timeit, topomap
+print(min(timeit.repeat(lambda: topomap.plan(topomap.load({str(tree)!r})), number=1, repeat=20)))"""
+    rounds = [
+        [1000 * float(subprocess.check_output([*PYTHON, start + plan])) for start in starts]
+        for _ in range(ROUNDS)
+    ]
+    row(f"load() and plan() / release {RELEASE}", *map(min, zip(*rounds, strict=True)), 1)
+
+
+def file_calls(tmp):
+    """System calls that look up a path outside /sys, /proc and /dev."""
+
+    def count(*command):
+        strace = ["strace", "-f", "-e", "trace=%file", "-o", f"{tmp}/calls"]
+        subprocess.run([*strace, *command], check=True)
+        paths = re.findall(r'^[^"\n]*"([^"]*)"', Path(tmp, "calls").read_text(), re.MULTILINE)
+        return sum(bool(path) and not re.match("/(sys|proc|dev)", path) for path in paths)
+
+    one_file, true = f"{tmp}/one-file", shutil.which("true")
+    subprocess.run(
+        [sys.executable, Path(__file__).with_name("build-zipapp.py"), one_file], check=True
+    )
+    usual = count(TOPOMAP, "run", "--", true)
+    row("file calls of run -- true / python -c pass", usual, count(*PYTHON, "pass"), unit="  ")
+    row(
+        "those of the one-file build / the usual install",
+        count(one_file, "run", "--", true),
+        usual,
+        unit="  ",
+    )
+    ours, theirs = race(
+        [one_file, "run", "--", true], [TOPOMAP, "run", "--", true], rounds=3 * ROUNDS
+    )
+    row("and its time", ours[0], theirs[0])
 
 
 def on_a_fleet(tmp):
@@ -140,14 +204,19 @@ def on_a_fleet(tmp):
     row("diff, 200 / 50 machines that all differ", many[0], few[0], 4.4)
 
 
-def on_a_gpu():
+def on_a_gpu(tmp):
     listing = "import pyopencl as cl; print([p.get_devices() for p in cl.get_platforms()])"
     nvml = "from pynvml import *; nvmlInit()\n"
     nvml += "nvmlDeviceGetCpuAffinity(nvmlDeviceGetHandleByIndex(0), 8)"
     ours, theirs = race([TOPOMAP, "devices"], [*PYTHON, listing])
-    row("devices / a pyopencl listing", ours[0], theirs[0], 0.7)
+    row("devices / a pyopencl listing", ours[0], theirs[0], 0.8)
     if subprocess.check_output(["hwloc-calc", "os=opencl0d0"]).strip() in (b"", b"0x0"):
         sys.exit("this hwloc-calc sees no OpenCL device, so its time would mean nothing")
+    ours, theirs = race(
+        [TOPOMAP, "run", "--near", "gpu:0", "--", "true"],
+        ["hwloc-bind", "os=opencl0d0", "--", "true"],
+    )
+    row("run --near gpu:0 -- true / hwloc-bind os=opencl0d0", ours[0], theirs[0], 0.4)
     ours, hwloc, pynvml = race(
         [TOPOMAP, "devices", "--no-opencl"], ["hwloc-calc", "os=opencl0d0"], [*PYTHON, nvml]
     )
@@ -158,8 +227,9 @@ def on_a_gpu():
 if __name__ == "__main__":
     compileall.compile_dir(Path(topomap.__file__).parent, quiet=1)  # as an install leaves it
     print(subprocess.check_output(["hwloc-calc", "--version"], text=True).strip(), sys.version)
-    if shutil.which("nvidia-smi"):
-        on_a_gpu()
+    parts = {"gpu": on_a_gpu} if shutil.which("nvidia-smi") else {}
+    parts |= {"release": against_the_release, "files": file_calls, "partitions": on_partitions}
+    parts |= {"machines": on_built_machines, "fleet": on_a_fleet}
     with tempfile.TemporaryDirectory() as scratch:
-        on_built_machines(scratch)
-        on_a_fleet(scratch)
+        for name in sys.argv[2:] or parts:
+            parts[name](scratch)

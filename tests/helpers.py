@@ -13,8 +13,7 @@ import pytest
 import topomap
 from topomap.binding.observe import observe
 from topomap.decision.entry import decide_here
-from topomap.decision.following import Hook
-from topomap.decision.request import Request
+from topomap.decision.request import Hook, Request
 from topomap.exports import export
 from topomap.placement.options import OPTIONS, with_defaults
 from topomap.testing import build

@@ -214,24 +214,25 @@ def _set_torch_quietly(count: int) -> None:
 
 
 def find_threadpoolctl() -> str | None:
-    """Its file: the one that `--follow` named, or else this environment's."""
+    """Its file: the one that `--follow` named, perhaps in a zip file, or this environment's."""
+    spec = _threadpoolctl_spec()
+    return spec.origin if spec else None
+
+
+def _threadpoolctl_spec() -> Any:
+    from importlib.machinery import PathFinder
     from importlib.util import find_spec
 
-    if os.path.isfile(named := os.environ.get(THREADPOOLCTL, "")):
-        return named
-    spec = find_spec("threadpoolctl")
-    return spec.origin if spec else None
+    named = os.path.dirname(os.environ.get(THREADPOOLCTL, ""))
+    return (named and PathFinder.find_spec("threadpoolctl", [named])) or find_spec("threadpoolctl")
 
 
 @cache
 def _threadpoolctl() -> Any:
     """The module, or None. It is loaded under another name, so a program never finds ours."""
-    from importlib.util import module_from_spec, spec_from_file_location
-
-    file, name = find_threadpoolctl(), "_topomap_threadpoolctl"
-    if not file or not (spec := spec_from_file_location(name, file)) or not spec.loader:
+    if not (spec := _threadpoolctl_spec()):
         return None
-    module = sys.modules[name] = module_from_spec(spec)
-    spec.loader.exec_module(module)
+    module = sys.modules["_topomap_threadpoolctl"] = type(sys)("_topomap_threadpoolctl")
+    exec(spec.loader.get_code(spec.name), vars(module))
     version = tuple(map(int, re.findall(r"\d+", getattr(module, "__version__", ""))[:2]))
     return module if version >= _OLDEST else None

@@ -39,6 +39,13 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see {self.prog} --help)")
 
+    def shorten_help(self, *flags: str) -> None:
+        """Have -h show only these options, and --help all of them."""
+        self._optionals.conflict_handler = "resolve"
+        self.add_argument(
+            "-h", action=_ShortHelp, nargs=0, const=flags, help="show the main options"
+        )
+
     def flag(self, name: str, text: str) -> None:
         self.add_argument(name, action="store_true", help=text)
 
@@ -46,6 +53,17 @@ class Parser(argparse.ArgumentParser):
         self, name: str, choices: Iterable[str], text: str, default: str | None = None
     ) -> None:
         self.add_argument(name, type=word, choices=list(choices), default=default, help=text)
+
+
+class _ShortHelp(argparse.Action):
+    def __call__(self, parser: Any, args: Any, values: Any, flag: Any = None) -> None:
+        short = Parser(parser.prog.partition(" ")[2], parser.description)
+        short.usage, short.epilog = parser.usage, parser.epilog
+        known = parser._option_string_actions
+        short._optionals._group_actions[:] = [known[each] for each in self.const]
+        short.epilog += f"\n{parser.prog} --help shows all the options."
+        short.print_help()
+        parser.exit()
 
 
 class _Source(argparse.Action):
@@ -141,7 +159,7 @@ def add_plan_arguments(
     parser: Parser, workers: str, without: str = "", **after: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """`after` has the command's own flags, by the keyword of the option that they follow."""
-    from topomap.placement.options import OPTIONS, SECTIONS
+    from topomap.placement.options import OPTIONS, SECTIONS, UNLISTED
 
     add = parser.add_argument_group("workers and their GPUs").add_argument
     add("--workers", metavar="N", type=count, help=workers)
@@ -158,6 +176,8 @@ def add_plan_arguments(
             add(flag, dest=keyword, default=default, help=text, **kind)
         for own, settings in after.get(keyword, {}).items():
             add(own, **settings)
+    for flag, keyword in UNLISTED.items():
+        add(flag, dest=keyword, action="store_true", help=argparse.SUPPRESS)
 
 
 def plan_options(args: argparse.Namespace) -> Options:

@@ -10,6 +10,7 @@ from topomap import __version__
 from topomap.cli.common import Parser, UsageError, complain
 from topomap.model.errors import TopomapError, quoted
 
+SUMMARY = "Find the cores, memory and NIC near each GPU, and pin workers to them."
 COMMANDS = {
     "devices": "every GPU: names, PCI address, NUMA node, nearby CPUs, nearest NIC",
     "show": "the whole machine, as a tree, a picture or a file for another tool",
@@ -31,7 +32,7 @@ COMMANDS = {
 _HELP = """\
 usage: topomap COMMAND [OPTIONS]
 
-Find the cores, memory and NIC near each GPU, and pin workers to them.
+{summary}
 
 commands:
 {commands}
@@ -77,7 +78,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _dispatch(name: str, arguments: list[str]) -> int:
     if name in ("-h", "--help"):
         lines = (f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
-        print(_HELP.format(commands="\n".join(lines)))
+        print(_HELP.format(summary=SUMMARY, commands="\n".join(lines)))
         return 0
     if name == "--version":
         print(f"topomap {__version__}")

@@ -72,6 +72,10 @@ def add_arguments(parser: Parser) -> None:
         memory_nodes={"--memory": policy | {"help": "a policy (default: pages follow the CPUs)"}},
     )
     add_machine_arguments(parser)
+    parser.shorten_help(
+        *("--follow", "--per-gpu", "--near", "--pick", "--slice"),
+        *("--cores-per-worker", "--nic", "--dry-run"),
+    )
 
 
 def main(args: argparse.Namespace) -> int:

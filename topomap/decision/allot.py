@@ -42,9 +42,10 @@ def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[P
     try:
         plan = planner.place(layout.workers, count=count, widen=widen, slices=layout.slices)
     except PlanError:
-        if not layout.fallback:
+        if not layout.guess or not case.rank:
             raise
-        return _planned(case, layout.fallback, planner)
+        guessed = Layout(layout.gpus, layout.guess, [case.rank.rank], shared=True)
+        return _planned(case, guessed, planner)
     if not layout.seats:
         return [_within_quota(case, placement, len(plan)) for placement in plan]
     own, size = [plan[seat] for seat in layout.seats], case.rank and case.rank.size

@@ -8,7 +8,7 @@ from topomap.decision.request import PER_WORKER, POLICIES, Request
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, ParseError, PlanError, SelectorError, quoted
-from topomap.placement.options import OPTIONS, Option, check_count
+from topomap.placement.options import OPTIONS, UNLISTED, Option, check_count
 from topomap.placement.usable import reserved_cpus
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def _flags(text: str) -> Iterator[tuple[str, str | None]]:
 
 
 def _default(flag: str, value: str | None) -> tuple[str, Default]:
-    if not (name := _KEYWORDS.get(flag)):
+    if not (name := (_KEYWORDS | UNLISTED).get(flag)):
         raise ParseError(f"{quoted(flag)} is not one of its options: {', '.join(_KEYWORDS)}")
     default, usage, _, words = _TAKEN[name]
     if (" " in usage) != (value is not None):

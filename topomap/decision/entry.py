@@ -3,8 +3,7 @@
 from topomap.decision.decide import decide
 from topomap.decision.defaults import with_site_defaults
 from topomap.decision.environment import Environment, is_disabled
-from topomap.decision.following import Hook, decide_job
-from topomap.decision.request import Decision, Observation, Request
+from topomap.decision.request import Decision, Hook, Observation, Request
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices
 
@@ -15,7 +14,11 @@ def decide_here(
     """With `hook`, it is for a job that is to be followed."""
 
     def attempt(filled: Request) -> Decision:
-        return decide_job(machine, seen, filled, hook) if hook else decide(machine, seen, filled)
+        if not hook:
+            return decide(machine, seen, filled)
+        from topomap.decision.following import decide_job
+
+        return decide_job(machine, seen, filled, hook)
 
     env, ignored = Environment(seen.env), Notices()
     if seen.has_policy and not env.state.has_policy:  # The user set it, as with numactl.

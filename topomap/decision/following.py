@@ -1,7 +1,7 @@
 """`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from topomap.decision.allot import allot, planner_for
 from topomap.decision.decide import decide
@@ -10,7 +10,7 @@ from topomap.decision.isolation import isolated
 from topomap.decision.launchers import launcher_variables
 from topomap.decision.layout import lay_out
 from topomap.decision.named import find_named
-from topomap.decision.request import PER_WORKER, Decision, Observation, Request
+from topomap.decision.request import PER_WORKER, Decision, Hook, Observation, Request
 from topomap.decision.situation import find_situation
 from topomap.decision.state import FOLLOW, THREADPOOLCTL, Job
 from topomap.discovery.machine import Machine
@@ -20,13 +20,6 @@ from topomap.placement.options import with_defaults
 from topomap.placement.values import Placement
 
 _FOR_BOTH = ("widen", "nic", "nics")  # The other options apply only to the job.
-
-
-class Hook(NamedTuple):
-    """Where the files are that a follower loads, whatever environment it runs in."""
-
-    folder: str
-    threadpoolctl: str | None = None
 
 
 def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook) -> Decision:

@@ -127,7 +127,7 @@ def _chose_gpus(case: Situation) -> Layout | None:
     # that the others keep to their default GPUs.
     guess = _of_ranks(case)
     guess[me.rank] = layout.gpus
-    return layout._replace(fallback=Layout(layout.gpus, guess, [me.rank], shared=True))
+    return layout._replace(guess=guess)
 
 
 def _other_target(case: Situation) -> Layout | None:

@@ -117,6 +117,13 @@ class Binding(NamedTuple):
         return state_variables(state, self.found)
 
 
+class Hook(NamedTuple):
+    """Where the files are that a follower loads, whatever environment it runs in."""
+
+    folder: str
+    threadpoolctl: str | None = None
+
+
 class Decision(NamedTuple):
     bindings: list[Binding]
     warnings: Notices

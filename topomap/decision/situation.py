@@ -27,7 +27,7 @@ class Layout(NamedTuple):
     is_launcher: bool = False  # the process probably starts workers of its own
     announced: Gpus = ()  # what the device variables name, if not `gpus`
     cause: str | None = None  # why the process is left alone
-    fallback: "Layout | None" = None  # for where these workers cannot all have a count of cores
+    guess: Sequence[Gpus] = ()  # each rank's GPUs, for where `workers` cannot all have a count
 
 
 class Situation(NamedTuple):

@@ -9,7 +9,6 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 from topomap.model.parts import positions
 from topomap.placement.matching import Matching, Pool
-from topomap.placement.packing import pack
 
 
 class Preference(NamedTuple):
@@ -65,6 +64,8 @@ def divide(
             counts[rank] = max(counts[rank], turn + 1)
     held = division.matching.hand_out(pools, counts)
     if each and each > 1 and len(machine.hardware.l3) > 1:
+        from topomap.placement.packing import pack
+
         held = pack(machine, cores, held, [preference.cpus for preference in preferences])
     return [CpuSet().union(*(cores[n] for n in own)) for own in held]
 

@@ -62,7 +62,7 @@ class Options(TypedDict, total=False):
     slice: Annotated[
         bool, Option(False, "--slice", "take only the share that a GPU has if all are in use")
     ]
-    isolated: Annotated[bool, Option(False, "--isolated", "use isolated CPUs too")]
+    isolated: Annotated[bool, Option(False, "--use-isolcpus", "use isolated CPUs too")]
     memory_nodes: Annotated[
         NumbersOrSelectors | None,
         Option(None, "--memory-nodes SELECTOR|fast", _MEMORY_NODES),
@@ -75,6 +75,7 @@ class Options(TypedDict, total=False):
     ]
 
 
+UNLISTED = {"--isolated": "isolated"}  # older flags that still work, with their keywords
 # In --help, each of these options starts a section.
 SECTIONS = {"cores_per_worker": "cores", "memory_nodes": "memory, OpenMP and NICs"}
 OPTIONS: dict[str, Option] = {

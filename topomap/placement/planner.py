@@ -15,7 +15,6 @@ from topomap.placement.memory import memory_nodes
 from topomap.placement.options import DEFAULTS, Options, check_count
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Fit, Placement, Plan
-from topomap.placement.widen import widen
 
 
 class Planner:
@@ -130,6 +129,8 @@ def _widened(
     shares: list[CpuSet],
     each: int | None = None,
 ) -> list[CpuSet]:
+    from topomap.placement.widen import widen
+
     near = [preference.cpus for preference in _preferences(machine, assigned, cores)]
     homes = [
         CpuSet() if _is_cpu_set(gpus) else own for gpus, own in zip(assigned, near, strict=True)

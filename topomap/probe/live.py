@@ -18,7 +18,7 @@ from topomap.model.drivers import Answer
 from topomap.vendors import visibility
 
 _START = (
-    "import sys; question, seconds, *sys.path = sys.argv[1:]; "
+    "import sys; question, seconds, *sys.path[:0] = sys.argv[1:]; "
     "from topomap.probe.child import main; main(question, int(seconds))"
 )
 
@@ -28,7 +28,14 @@ def ask_child(question: str, env: Mapping[str, str], timeout: float) -> Answer:
         return Answer(question, visibility(env), error=cause, crashed=crashed)
 
     package_home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    command = [sys.executable, "-c", _START, question, str(int(timeout) + 2)]
+    command = [
+        sys.executable,
+        "-I" if sys.flags.isolated else "-P",
+        "-c",
+        _START,
+        question,
+        str(int(timeout) + 2),
+    ]
     try:
         child = subprocess.Popen(
             [*command, *map(str, sys.path), package_home],

@@ -3,7 +3,7 @@
 import re
 
 SELECTOR = "ONEAPI_DEVICE_SELECTOR"
-_TERM = re.compile(r"(!?)(\*|level_zero|opencl|cuda|hip|native_cpu|offload):([\w*.,]+)", re.ASCII)
+_TERM = r"(!?)(\*|level_zero|opencl|cuda|hip|native_cpu|offload):([a-z0-9*.,]+)"
 
 
 def selected(value: str, count: int) -> list[int] | None:
@@ -14,7 +14,7 @@ def selected(value: str, count: int) -> list[int] | None:
     >>> [selected(value, 4) for value in ("level_zero:3,1", "!*:2", "opencl:cpu", "*:0.1")]
     [[1, 3], [0, 1, 3], [], None]
     """
-    terms = [_TERM.fullmatch(term) for term in value.lower().split(";") if term]
+    terms = [re.fullmatch(_TERM, term) for term in value.lower().split(";") if term]
     words = [(t[1], t[2], word) for t in terms if t for word in t[3].split(",")]
     signs = [sign for sign, _, _ in words]
     if None in terms or signs != sorted(signs):

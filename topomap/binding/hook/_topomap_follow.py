@@ -296,20 +296,20 @@ def _sigaction(number: int, action: object = None) -> object:
 def _with_topomap(call: "Callable[[Any], object]") -> object:
     """The program sees no change in what it can import, even if it has a topomap of its own."""
     from importlib import import_module
-    from importlib.util import module_from_spec, spec_from_file_location
+    from importlib.machinery import PathFinder
+    from importlib.util import module_from_spec
 
     def take() -> "dict[str, ModuleType]":
         names = [name for name in list(sys.modules) if name.partition(".")[0] == "topomap"]
         return {name: sys.modules.pop(name) for name in names}
 
-    start = os.path.join(_PACKAGE, "__init__.py")
-    if getattr(sys.modules.get("topomap"), "__file__", None) == start:
+    if _PACKAGE in getattr(sys.modules.get("topomap"), "__path__", ()):
         return call(import_module("topomap.binding.follow"))
     theirs = take()
     try:
         sys.modules.update(_own_modules)
         if not _own_modules:
-            spec: Any = spec_from_file_location("topomap", start)
+            spec: Any = PathFinder.find_spec("topomap", [os.path.dirname(_PACKAGE)])
             sys.modules["topomap"] = module_from_spec(spec)
             spec.loader.exec_module(sys.modules["topomap"])
         return call(import_module("topomap.binding.follow"))
