@@ -97,9 +97,13 @@ class CpuSet(Set[int]):
         return self.union(other) if _is_set(other) else NotImplemented
 
     def __and__(self, other: Set[Any]) -> CpuSet:
+        if isinstance(other, CpuSet):
+            return _of(self._bits & other._bits)
         return _of(self._bits & self._bits_among(other)) if _is_set(other) else NotImplemented
 
     def __sub__(self, other: Set[Any]) -> CpuSet:
+        if isinstance(other, CpuSet):
+            return _of(self._bits & ~other._bits)
         return _of(self._bits & ~self._bits_among(other)) if _is_set(other) else NotImplemented
 
     def __xor__(self, other: Set[int]) -> CpuSet:  # type: ignore[override]
@@ -111,6 +115,8 @@ class CpuSet(Set[int]):
     __ror__, __rand__, __rxor__ = __or__, __and__, __xor__  # type: ignore[assignment]
 
     def __le__(self, other: Set[Any]) -> bool:
+        if isinstance(other, CpuSet):
+            return not self._bits & ~other._bits
         return not self._bits & ~self._bits_among(other) if _is_set(other) else NotImplemented
 
     def __ge__(self, other: Set[Any]) -> bool:
