@@ -2,15 +2,19 @@
 
 import errno
 import os
-import signal
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from topomap.binding import record
 from topomap.binding.apply import change_environment
 from topomap.model.errors import TopomapError, quoted
 from topomap.sysfs.process import initial_environment
 from topomap.sysfs.tree import os_error
+
+if TYPE_CHECKING:
+    import signal
+else:  # The same calls, without the enumerations that cost every rank a millisecond.
+    import _signal as signal
 
 
 class CannotRun(TopomapError):

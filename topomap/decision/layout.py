@@ -5,10 +5,8 @@ from typing import Final
 
 from topomap.decision.launchers import Rank
 from topomap.decision.request import PER_WORKER
-from topomap.decision.seats import among_chosen, among_hidden
 from topomap.decision.situation import Layout, Situation
 from topomap.model.errors import PlanError
-from topomap.placement.closest import closest
 from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups
 from topomap.placement.options import DEFAULTS
 
@@ -89,6 +87,8 @@ def _shown_own_gpus(case: Situation) -> Layout | None:
         return None
     me, gpus = _rank(case), case.near or case.own_gpus
     if case.scope.sliced and not me.bound and set(gpus) <= set(case.own_gpus):
+        from topomap.decision.seats import among_hidden
+
         return among_hidden(case, me, gpus)
     is_apart = me.bound and len(case.scope.cpus) * (me.size or 0) <= len(case.machine.cpus)
     return _among_unknown(case, gpus, shared=not is_apart)
@@ -118,6 +118,8 @@ def _chose_gpus(case: Situation) -> Layout | None:
     me, near = _rank(case), case.near
     if not near or me.size == 1 or not set(near) <= set(case.devices):
         return None
+    from topomap.decision.seats import among_chosen
+
     groups = _groups(case)
     left_over = case.devices[sum(map(len, groups)) :]
     layout = among_chosen(case, me, near, [*groups, left_over] if left_over else groups)
@@ -230,6 +232,8 @@ def by_masks(case: Situation) -> dict[int, Gpus]:
     """Under `--map closest`, the GPUs of this rank, and of the others if their masks are known."""
     if case.options["map"] != "closest" or not (me := case.rank) or not me.bound:
         return {}
+    from topomap.placement.closest import closest
+
     groups = _groups(case)
     size = max(me.size or len(groups), me.rank + 1)
     masks = {rank: mask for rank, mask in me.masks.items() if rank < size}

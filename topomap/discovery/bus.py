@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from topomap.discovery.hints import Hints
-from topomap.discovery.models import model_name
 from topomap.discovery.source import Source
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
-from topomap.model.links import Hop, hops
 from topomap.model.network import Nic, unnamed
 from topomap.model.parts import Link, PciDevice, is_network, nodes_of
 from topomap.model.paths import under_switches, upstream
 from topomap.vendors import vendor_with_id
 from topomap.vendors.base import Vendor
 from topomap.vendors.classes import may_compute
+
+if TYPE_CHECKING:
+    from topomap.model.links import Hop
 
 
 class Bus:
@@ -42,6 +44,8 @@ class Bus:
         return device._replace(cpus=cpus, numa_nodes=nodes, locality="override")
 
     def model(self, device: PciDevice) -> str | None:
+        from topomap.discovery.models import model_name
+
         recorded = self._hardware.model(device.address)
         return model_name(device, live=self._source.live, recorded=recorded)
 
@@ -58,8 +62,10 @@ class Bus:
         hidden = self._hints.switches.get(address) if len(chain) <= 2 else None
         return under_switches(chain[0], hidden) if hidden else chain
 
-    def hops(self, address: PciAddress | None) -> list[Hop]:
+    def hops(self, address: PciAddress | None) -> "list[Hop]":
         """The links from a device up to the root. A card's first is that of its slot."""
+        from topomap.model.links import hops
+
         if not address or address not in self._hardware.pci_classes:
             return []
         chain = self.upstream(address)

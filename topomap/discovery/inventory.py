@@ -5,7 +5,6 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from topomap.discovery.drivers import Drivers
-from topomap.discovery.models import model_name
 from topomap.discovery.source import Source
 from topomap.model.address import PciAddress
 from topomap.model.device import Device, Labels, OpenCLName
@@ -233,6 +232,8 @@ class Inventory:
         return names
 
     def _labels(self, slot: Slot) -> Labels:
+        from topomap.discovery.models import model_name
+
         hardware, opencl = self._source.hardware, self._opencl_names.get(slot, [])
         on_bus = hardware.kernel_names if slot.partition is None else ()
         names = [each.name for each in on_bus if each.address == slot.address]

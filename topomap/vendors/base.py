@@ -11,12 +11,12 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices
 from topomap.model.hardware import Hardware, HwlocGpus, OsDevice
-from topomap.model.links import Hop
 from topomap.model.parts import PciDevice, PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files
 
 if TYPE_CHECKING:
+    from topomap.model.links import Hop
     from topomap.model.opencl import ClPlatform
 
 
@@ -117,7 +117,7 @@ class Vendor(ABC):
         return driver in self.kernel_drivers if driver is not None and self.kernel_drivers else None
 
     @staticmethod
-    def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
+    def rests_link(files: Files, address: PciAddress, hop: "Hop") -> bool:
         """Whether a GPU may have narrowed its link only to save power."""
         return False
 

@@ -14,7 +14,6 @@ from topomap.model.device import Device
 from topomap.model.drivers import Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU, OsDevice
-from topomap.model.links import Hop
 from topomap.model.parts import PciDevice, PeerLink
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files, natural
@@ -24,6 +23,7 @@ from topomap.vendors.base import GpuUser, Isolation, Vendor
 from topomap.vendors.lists import Filtered, entry_for, joined, read_list, unit_at
 
 if TYPE_CHECKING:
+    from topomap.model.links import Hop
     from topomap.model.opencl import ClPlatform
 
 _ROCR, _HIP, _CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
@@ -92,7 +92,7 @@ class Amd(Vendor):
         return False if is_listing_whole and (is_bound or self._kfd.present) else None
 
     @staticmethod
-    def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
+    def rests_link(files: Files, address: PciAddress, hop: "Hop") -> bool:
         """amdgpu's lower power levels slow the link and may narrow it, down to a single lane."""
         has = {name: files.exists(f"{PCI}/{address}/pp_dpm_{name}") for name in ("sclk", "pcie")}
         if has["sclk"] and not has["pcie"]:  # It has power levels but none for PCIe, as an MI300.
