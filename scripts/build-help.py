@@ -16,6 +16,7 @@ from argparse_manpage.manpage import Manpage
 
 from topomap import __version__
 from topomap.cli.main import COMMANDS, SUMMARY, parser_of
+from topomap.placement.options import OPTIONS
 
 
 def command_parser(name: str) -> argparse.ArgumentParser:
@@ -23,6 +24,10 @@ def command_parser(name: str) -> argparse.ArgumentParser:
     for action in parser._actions:
         if action.metavar in ("FILE", "PATH"):
             action.complete = shtab.FILE
+        elif action.nargs == argparse.REMAINDER:  # shtab passes over an argument without help.
+            action.help, action.complete = "the command", {"zsh": "_normal"}
+        elif action.dest in OPTIONS and OPTIONS[action.dest].words:
+            action.choices = OPTIONS[action.dest].words
     return parser
 
 
@@ -46,7 +51,9 @@ def page(parser: argparse.ArgumentParser, summary: str) -> str:
 
 
 def files() -> Iterator[tuple[str, str]]:
-    yield "bash-completion/completions/topomap", shtab.complete(whole_parser(), "bash")
+    # Where it has nothing to offer, as for a command's arguments, bash goes on to file names.
+    bash = shtab.complete(whole_parser(), "bash").replace("complete -o", "complete -o default -o")
+    yield "bash-completion/completions/topomap", bash
     yield "zsh/site-functions/_topomap", shtab.complete(whole_parser(), "zsh")
     yield "man/man1/topomap.1", page(whole_parser(), SUMMARY)
     for name, summary in COMMANDS.items():

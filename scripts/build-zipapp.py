@@ -20,6 +20,8 @@ PACKAGE = Path(__file__).resolve().parents[1] / "topomap"
 
 # -I ignores the user's Python variables without unsetting them, and -S skips site-packages.
 FLAGS = "-IS"
+# Followers need the first to fit their thread pools, and --pick the second to see who uses a GPU.
+BUNDLED = {"threadpoolctl": "threadpoolctl.py", "nvidia-ml-py": "pynvml.py"}
 
 
 def bundle(root: Path) -> bytes:
@@ -36,10 +38,12 @@ def build(target: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         root = Path(scratch)
         shutil.copytree(PACKAGE, root / "topomap", ignore=shutil.ignore_patterns("__pycache__"))
-        # Followers need threadpoolctl to fit their thread pools.
-        for file in importlib.metadata.files("threadpoolctl") or ():
-            if file.name in ("threadpoolctl.py", "LICENSE"):
-                shutil.copy(file.locate(), root / file.name.replace("LICENSE", "threadpoolctl.txt"))
+        for package, module in BUNDLED.items():
+            for file in importlib.metadata.files(package) or ():
+                if file.name in (module, "LICENSE"):
+                    shutil.copy(
+                        file.locate(), root / file.name.replace("LICENSE", f"{package}.txt")
+                    )
         shutil.copy(PACKAGE.parent / "LICENSE", root)
         shutil.copy(Path(__file__).with_name("zipapp-main.py"), root / "__main__.py")
         (root / sys.implementation.cache_tag).write_bytes(bundle(root))
@@ -59,5 +63,5 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     try:
         build(Path(sys.argv[1]))
-    except importlib.metadata.PackageNotFoundError:
-        sys.exit("this Python needs threadpoolctl: run scripts/setup, and use .venv/bin/python")
+    except importlib.metadata.PackageNotFoundError as error:
+        sys.exit(f"this Python needs {error.name}: run scripts/setup, and use .venv/bin/python")

@@ -5,6 +5,9 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
+if sys.version_info < (3, 11):  # noqa: UP036
+    print(f"topomap: needs Python 3.11 or later, and {sys.executable} is older", file=sys.stderr)
+    sys.exit(125)
 ARCHIVE = __spec__.loader.archive
 
 

@@ -44,6 +44,11 @@ def test_a_command_that_needs_more_says_what_to_install(prefix, tmp_path):
     assert "pyopencl: install it" in shell(*bare, "devices", env=HOSTILE).stderr
 
 
+def test_it_brings_nvml_along(prefix):
+    code = f"import sys; sys.path[:0] = ['{prefix}/bin/topomap']; import pynvml; print(pynvml)"
+    assert str(prefix) in shell(sys.executable, "-ISc", code).stdout
+
+
 def test_a_follower_is_pinned_and_its_pool_fitted(prefix, tmp_path, drivers):
     shell(sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare")
     code = """import ctypes, importlib.util, json, os, torch
@@ -67,7 +72,12 @@ print(json.dumps([sorted(os.sched_getaffinity(0)), before, openmp.omp_get_max_th
 
 @pytest.mark.parametrize(
     ("line", "expected"),
-    [("do", "doctor"), ("run --use", "--use-isolcpus"), ("run --memory int", "interleave")],
+    [
+        ("do", "doctor"),
+        ("run --use", "--use-isolcpus"),
+        ("run --memory int", "interleave"),
+        ("plan --map b", "block"),
+    ],
 )
 def test_bash_completes(line, expected, prefix):
     script = f"""source {prefix}/share/bash-completion/completions/topomap
@@ -79,6 +89,7 @@ def test_bash_completes(line, expected, prefix):
 @pytest.mark.skipif(not shutil.which("zsh"), reason="needs zsh")
 def test_zsh_reads_its_completion(prefix):
     shell("zsh", "-n", file := prefix / "share/zsh/site-functions/_topomap")
+    assert '"(-)*::the command:_normal"' in file.read_text()
     assert "--priority-cores" in file.read_text() and "--isolated" not in file.read_text()
 
 

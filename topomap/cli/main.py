@@ -61,7 +61,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         complain(str(error))
         return getattr(error, "status", failed) if name == "run" else failed
     except ModuleNotFoundError as error:  # after `pip install --no-deps`
-        complain(f"{name} needs the Python package {str(error.name).partition('.')[0]}: install it")
+        where = f" for {sys.executable}, without --user" * bool(sys.flags.isolated)
+        package = str(error.name).partition(".")[0]
+        complain(f"{name} needs the Python package {package}: install it{where}")
         return failed
     except KeyboardInterrupt:
         return 130

@@ -60,7 +60,7 @@ def add_arguments(parser: Parser) -> None:
     )
     parser.flag("--dry-run", "show what would be done, and run nothing")
     parser.flag("--verbose", "show what is done, here and in the processes below")
-    parser.flag("--strict", "fail on anything that would be a warning")
+    parser.flag("--strict", "fail on any warning that is more than advice")
     wait = {"metavar": "SECONDS", "nargs": "?", "type": seconds, "const": float("inf")}
     switch, policy = {"action": "store_true"}, {"type": word, "choices": POLICIES}
     add_plan_arguments(
