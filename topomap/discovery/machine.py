@@ -20,7 +20,7 @@ from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notice, SelectorError, listing, quoted
-from topomap.model.parts import Cache, Link, NumaNode, PciDevice
+from topomap.model.parts import Cache, Link, NumaNode, PciDevice, positions
 
 if TYPE_CHECKING:
     import networkx
@@ -182,6 +182,11 @@ class Machine:
     def catalog(self) -> Catalog:
         """The devices that can be listed without loading an OpenCL driver."""
         return self.inventory.quick
+
+    @cached_property
+    def core_numbers(self) -> dict[int, int]:
+        """For each CPU, its core's position in `cores`."""
+        return positions(self.cores)
 
     @cached_property
     def paths(self) -> Paths:

@@ -91,7 +91,7 @@ class CpuSet(Set[int]):
         return _of(bits)
 
     def isdisjoint(self, other: Iterable[Any]) -> bool:
-        return not self._bits & self._bits_among(other)
+        return not self._bits & (other._bits if type(other) is CpuSet else self._bits_among(other))
 
     def __or__(self, other: Set[int]) -> CpuSet:  # type: ignore[override]
         return self.union(other) if _is_set(other) else NotImplemented

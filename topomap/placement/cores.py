@@ -77,14 +77,17 @@ class _Division:
         self._nodes, self._preferences, self._size = machine.numa_nodes, preferences, len(cores)
         node_of = {cpu: node.id for node in self._nodes for cpu in node.cpus}
         wanted = list(dict.fromkeys(each.cpus for each in preferences))
-        core_of, wanting = positions(cores), [list[int]() for _ in cores]
+        # Each core is compared only with the sets that have any of its CPUs, so that many workers
+        # with small sets cost no more than a few with large ones.
+        core_of, touching = machine.core_numbers, dict[int | None, list[int]]()
         for index, cpus in enumerate(wanted):
-            for number in {core_of[cpu] for cpu in cpus if cpu in core_of}:
-                wanting[number].append(index)
+            for physical in set(map(core_of.get, cpus)):
+                touching.setdefault(physical, []).append(index)
         blocks: dict[tuple[int, tuple[int, ...]], list[int]] = {}
         for number, core in enumerate(cores):
-            key = node_of.get(core.first, -1), tuple(wanting[number])
-            blocks.setdefault(key, []).append(number)
+            near = touching.get(core_of[first := core.first], ())
+            wanting = [index for index in near if not core.isdisjoint(wanted[index])]
+            blocks.setdefault((node_of.get(first, -1), tuple(wanting)), []).append(number)
         self.matching = Matching(list(blocks.values()))
         self._pools: dict[CpuSet, Pool] = dict.fromkeys(wanted, ())
         for block, (_, indices) in enumerate(blocks):

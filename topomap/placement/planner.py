@@ -8,7 +8,6 @@ from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
 from topomap.model.errors import listing
-from topomap.model.parts import positions
 from topomap.placement.cores import Preference, divide, ordered_cores
 from topomap.placement.mapping import Gpus
 from topomap.placement.memory import memory_nodes
@@ -225,7 +224,7 @@ def describe(
     machine: Machine, assigned: Sequence[Gpus], shares: Sequence[CpuSet], *, widened: bool = False
 ) -> Plan:
     """Complete the placements, now that each worker has its CPUs."""
-    core_of = positions(machine.cores)
+    core_of = machine.core_numbers
     held = [{core_of[cpu] for cpu in cpus} for cpus in shares]
     holders = Counter(core for cores in held for core in cores)
     placements = []
