@@ -1,6 +1,7 @@
 """The `__main__` of the file that build-zipapp.py makes."""
 
 import marshal
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -8,6 +9,8 @@ from types import ModuleType
 if sys.version_info < (3, 11):  # noqa: UP036
     print(f"topomap: needs Python 3.11 or later, and {sys.executable} is older", file=sys.stderr)
     sys.exit(125)
+if "PYTHONEXECUTABLE" in os.environ:  # Python heeds this one even under -I.
+    sys.executable = sys._base_executable
 ARCHIVE = __spec__.loader.archive
 
 

@@ -4,13 +4,19 @@ import json
 import os
 import shutil
 import sys
+import sysconfig
 
 import pytest
 
 from tests.helpers import ROOT, SERVER, on_built, shell, two_gpus
 from topomap.cli.main import COMMANDS
 
-HOSTILE = {"PYTHONHOME": "/nowhere", "PYTHONPATH": "/some where:", "PYTHONINSPECT": "1"}
+HOSTILE = {
+    "PYTHONHOME": "/nowhere",
+    "PYTHONPATH": "/some where:",
+    "PYTHONINSPECT": "1",
+    "PYTHONEXECUTABLE": "/nowhere/python",
+}
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +48,22 @@ def test_a_command_that_needs_more_says_what_to_install(prefix, tmp_path):
     bare = (tmp_path / "bin/python", "-I", prefix / "bin/topomap")
     assert "package networkx" in shell(*bare, "show", "--format", "graphml", check=False).stderr
     assert "pyopencl: install it" in shell(*bare, "devices", env=HOSTILE).stderr
+
+
+def test_bench_finds_the_file_again_and_no_module_of_the_users(prefix, tmp_path):
+    shell(sys.executable, "-m", "venv", "--without-pip", tmp_path)
+    (packages,) = tmp_path.glob("lib/python*/site-packages")
+    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))  # all but topomap
+    (tmp_path / "statistics.py").write_text("raise SystemExit(1)")
+    words = (tmp_path / "bin/python", "-I", prefix / "bin/topomap", "bench", "--json")
+    result = shell(*words, "--size=1", "--rounds=1", cwd=tmp_path)
+    assert json.loads(result.stdout)["devices"][0]["nodes"][0]["launch_us"]["median"] > 0
+
+
+def test_a_path_that_followers_cannot_be_given_costs_a_warning(prefix, tmp_path):
+    file = shutil.copy(prefix / "bin/topomap", tmp_path / "topomap:0.3")
+    result = shell(file, "run", "--follow", "--", "env", env={"PYTHONPATH": "/mine"})
+    assert "PYTHONPATH=/mine" in result.stdout.splitlines() and "without a colon" in result.stderr
 
 
 def test_it_brings_nvml_along(prefix):

@@ -3,7 +3,6 @@
 import json
 import statistics
 import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from topomap.model.device import Device
 from topomap.model.errors import OpenCLError, SelectorError
 from topomap.model.links import path_limit
 from topomap.placement.memory import memory_nodes
+from topomap.probe.live import child_command
 
 LOCKED = ("to_device_locked", "to_host_locked")
 METRICS = (*LOCKED, "to_device_ordinary", "to_host_ordinary", "launch_us")
@@ -76,7 +76,7 @@ def _measure(
 ) -> dict[str, float]:
     memory = CpuSet(memory_nodes(machine, cpus))
     arguments = (device.opencl[0].name, f"numa:{node}", cpus, memory, size)
-    command = [sys.executable, "-m", "topomap.compute.transfer", *map(str, arguments)]
+    command = child_command("topomap.compute.transfer", *arguments)
     env = machine.env
     try:
         child = subprocess.run(command, env=env, capture_output=True, timeout=_PROCESS_SECONDS)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -72,7 +71,3 @@ def main(selector: str, node: str, cpus: str, memory_nodes: str, size: str) -> N
             json.dump({"data": measure(selector, node, int(size))}, pipe)
         except (TopomapError, OSError, MemoryError) as error:
             json.dump({"error": str(error) or "out of memory"}, pipe)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -1,5 +1,6 @@
 """`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -40,7 +41,10 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
     decide(machine, as_worker, trial if job.gpus else trial._replace(role="process", job=None))
     if request.role == "workers":
         decision = decide(machine, seen, request._replace(job=job))
-    if not is_disabled(seen.env):
+    if os.pathsep in hook.folder and not is_disabled(seen.env):
+        cause = f"PYTHONPATH cannot hold {hook.folder}; install topomap in a path without a colon"
+        decision.warnings.add("bind-failed", f"the processes below will not be pinned: {cause}")
+    elif not is_disabled(seen.env):
         paths = seen.env.get("PYTHONPATH", "")
         if paths.split(":")[0] != hook.folder:
             paths = ":".join(filter(None, (hook.folder, paths)))

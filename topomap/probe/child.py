@@ -6,8 +6,8 @@ import signal
 import threading
 
 
-def main(question: str, seconds: int) -> None:
-    signal.alarm(seconds)  # ends a hung child even if its parent is gone
+def main(question: str, seconds: str) -> None:
+    signal.alarm(int(seconds))  # ends a hung child even if its parent is gone
     with os.fdopen(os.dup(1), "w") as pipe:
         os.dup2(2, 1)  # drivers print to stdout
         try:

@@ -17,28 +17,22 @@ from collections.abc import Mapping
 from topomap.model.drivers import Answer
 from topomap.vendors import visibility
 
-_START = (
-    "import sys; question, seconds, *sys.path[:0] = sys.argv[1:]; "
-    "from topomap.probe.child import main; main(question, int(seconds))"
-)
+
+def child_command(module: str, *arguments: object) -> list[str]:
+    """Calls a module's `main` in a new Python that imports what this one does, from anywhere."""
+    package_home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+    paths = [*map(str, sys.path), package_home]
+    code = f"import sys; sys.path[:0] = {paths!a}; from {module} import main; main(*sys.argv[1:])"
+    return [sys.executable, "-I" if sys.flags.isolated else "-P", "-c", code, *map(str, arguments)]
 
 
 def ask_child(question: str, env: Mapping[str, str], timeout: float) -> Answer:
     def failed(cause: str, *, crashed: bool = True) -> Answer:
         return Answer(question, visibility(env), error=cause, crashed=crashed)
 
-    package_home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    command = [
-        sys.executable,
-        "-I" if sys.flags.isolated else "-P",
-        "-c",
-        _START,
-        question,
-        str(int(timeout) + 2),
-    ]
     try:
         child = subprocess.Popen(
-            [*command, *map(str, sys.path), package_home],
+            child_command("topomap.probe.child", question, int(timeout) + 2),
             # numpy would start a thread for every CPU, to no purpose here.
             env={**env, "OPENBLAS_NUM_THREADS": "1"},
             stdin=subprocess.DEVNULL,
