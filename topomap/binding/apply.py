@@ -15,7 +15,7 @@ from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
 
 if TYPE_CHECKING:
-    from topomap.binding.pools import Pools
+    from topomap.binding.thread_pools import Pools
 
 _own = _thread._local()  # Its `placement` is the last that the thread was given for itself.
 
@@ -63,7 +63,9 @@ class Applier:
             record.update()
 
     def pools(self, thread: bool = False) -> "Pools | None":
-        from topomap.binding.pools import Pools  # `run` has none, since it becomes its command.
+        from topomap.binding.thread_pools import (
+            Pools,  # `run` has none, since it becomes its command.
+        )
 
         return Pools(thread)
 

@@ -15,7 +15,7 @@ from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
 from topomap.sysfs.process import openmp_libraries
 
 if TYPE_CHECKING:
-    from topomap.binding.pools import Change
+    from topomap.binding.thread_pools import Change
 
 # Masks and variables belong to the whole process, so one thread changes them at a time.
 lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
@@ -73,12 +73,8 @@ class Commit:
     def _overlaps(self) -> Iterator[Notice]:
         for other in _open:
             cpus = other.placement.cpus
-            if (
-                self._masks
-                and other._masks
-                and other._by != self._by
-                and cpus != self.placement.cpus
-            ):
+            both_bind = self._masks and other._masks
+            if both_bind and other._by != self._by and cpus != self.placement.cpus:
                 yield Notice(
                     "blocks-overlap",
                     f"another thread is in a block that pinned the process to CPUs {cpus}, and is "
@@ -152,7 +148,7 @@ class Commit:
     @staticmethod
     def _give_back(resized: "list[list[Change]]") -> None:
         for changes in filter(None, resized):
-            from topomap.binding.pools import give_back
+            from topomap.binding.thread_pools import give_back
 
             give_back(changes)
 

@@ -53,9 +53,8 @@ def become(path: str, command: Sequence[str]) -> NoReturn:
         except OSError as error:
             if error.errno != errno.ENOEXEC:
                 raise
-        os.execv(
-            "/bin/sh", ["/bin/sh", path, *command[1:]]
-        )  # a script without "#!", as in execvp(3)
+        # A script without "#!" goes to the shell, as in execvp(3).
+        os.execv("/bin/sh", ["/bin/sh", path, *command[1:]])
     except OSError as error:
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # the message may go to a closed pipe
         raise CannotRun(command[0], error) from None

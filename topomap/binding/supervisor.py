@@ -59,9 +59,8 @@ class _Supervisor:
     def __init__(self) -> None:
         # A signal that we were told to ignore, as under nohup, stays ignored.
         every = _ENDING | _STOPPING | _PASSED_ON
-        self._handled = {s for s in every if signal.getsignal(s) != signal.SIG_IGN} | {
-            signal.SIGCHLD
-        }
+        self._handled = {s for s in every if signal.getsignal(s) != signal.SIG_IGN}
+        self._handled.add(signal.SIGCHLD)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handled)
         # Descendants become our children when their parent ends.
@@ -85,9 +84,8 @@ class _Supervisor:
         try:
             os.setsid()
             os.close(self._to_guard)
-            with os.fdopen(
-                from_us, "rb"
-            ) as pipe:  # each worker's id, and its negative once it ends
+            # The pipe brings each worker's id, and its negative once it ends.
+            with os.fdopen(from_us, "rb") as pipe:
                 news = set(map(int, pipe.read().split()))
             self._workers = [pid for pid in news if pid > 0]
             self._running = {pid for pid in self._workers if -pid not in news}

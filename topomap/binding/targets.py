@@ -44,9 +44,8 @@ def selectors_for(machine: Machine, target: Any) -> list[str | Device]:
 
 
 def _for_torch(machine: Machine, kind: str, index: int | None) -> list[str | Device]:
-    if not (
-        vendors := [vendor for vendor in machine.inventory.vendors if vendor.torch_type == kind]
-    ):
+    vendors = [vendor for vendor in machine.inventory.vendors if vendor.torch_type == kind]
+    if not vendors:
         raise SelectorError(f"a torch.device of type {kind!r} is no GPU that topomap knows")
     torch = sys.modules.get("torch")
     if index is None:  # the current device; asking for it must not start the runtime

@@ -133,9 +133,8 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
         lines = [line for each in bindings for line in (_account(each), *_settings(each))]
         followed = {"shares": [share.as_json() for share in shares]} if args.follow else {}
         document = {"workers": entries, **followed, "defaults": decision.defaults}
-        lines[:0] = [f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}"] * bool(
-            decision.defaults
-        )
+        if decision.defaults:
+            lines.insert(0, f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}")
         return finish(document if args.json else "\n".join(lines + later), decision.warnings)
     note_defaults(decision.defaults if args.verbose else ())
     for line in later:

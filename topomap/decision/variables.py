@@ -61,11 +61,8 @@ def library_variables(
     case: Situation, layout: Layout, placement: Placement, notices: Notices
 ) -> dict[str, str]:
     """Thread counts, OpenMP's places, and the switches of frameworks that would bind anew."""
-    env, threads, left_on = (
-        case.env,
-        str(placement.threads),
-        switches_left_on(case, layout, placement),
-    )
+    env, threads = case.env, str(placement.threads)
+    left_on = switches_left_on(case, layout, placement)
     wanted = {name: "0" for name in FRAMEWORKS if FRAMEWORKS[name] and name not in left_on}
     # A followed job gets no count, since any that vLLM finds stops it from choosing its own.
     if not layout.is_launcher and not case.is_followed:

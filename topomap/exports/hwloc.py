@@ -51,11 +51,8 @@ class _Writer:
         if nodes is None:
             nodes = CpuSet(nodes_of(cpus, self._machine.numa_nodes))
         masks = cpus.to_hwloc(), nodes.to_hwloc()
-        return dict(
-            zip(
-                ("cpuset", "nodeset", "complete_cpuset", "complete_nodeset"), masks * 2, strict=True
-            )
-        )
+        names = "cpuset", "nodeset", "complete_cpuset", "complete_nodeset"
+        return dict(zip(names, masks * 2, strict=True))
 
     def _parts(self) -> Iterator[_Part]:
         """Every object below the machine, outermost kind first."""
@@ -245,7 +242,7 @@ class _Writer:
             self._name(parent, entry.name, 5, "OpenCL", **notes)
 
     def _add_peer_links(self) -> None:
-        """Only NVLinks: no bandwidth is known for other kinds."""
+        """Only NVLinks are written."""
         links = {
             k.ends: k.bandwidth for k in self._machine.inventory.peer_links if k.kind == "nvlink"
         }

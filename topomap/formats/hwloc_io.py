@@ -171,15 +171,13 @@ def opencl_answers(gpus: HwlocGpus) -> tuple[Answer, ...]:
 def _cl_device(address: PciAddress | None, info: Mapping[str, str]) -> dict[str, Any]:
     name = info.get("GPUModel", "")
     kind = {"GPU": "gpu", "CPU": "cpu"}.get(info.get("OpenCLDeviceType", "GPU"), "accelerator")
+    kib = int(info.get("OpenCLGlobalMemorySize", "0").removesuffix("KiB"))
     properties = {
         "CL_DEVICE_NAME": name,
         "CL_DEVICE_VENDOR": info.get("GPUVendor"),
         "CL_DEVICE_TYPE": f"CL_DEVICE_TYPE_{kind.upper()}",
         "CL_DEVICE_MAX_COMPUTE_UNITS": int(info.get("OpenCLComputeUnits", 0)),
-        "CL_DEVICE_GLOBAL_MEM_SIZE": int(
-            info.get("OpenCLGlobalMemorySize", "0").removesuffix("KiB")
-        )
-        << 10,
+        "CL_DEVICE_GLOBAL_MEM_SIZE": kib << 10,
     }
     bus = (
         {"hwloc": [address.domain, address.bus, address.device, address.function]}

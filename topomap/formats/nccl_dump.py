@@ -127,10 +127,9 @@ class DumpHardware:
             to_switch = int(link.get("tclass") or "0", 16) == _NVSWITCH
             target = None if to_switch else as_address(link.get("target", ""))
             # In a VM, a link can seem to lead back to its own GPU.
-            if (to_switch or target not in (None, address)) and 0 < int(
-                link.get("count", "0")
-            ) < 1000:
-                self._counts[address, target] += int(link.attrib["count"])
+            leads_away = to_switch or target not in (None, address)
+            if leads_away and 0 < (count := int(link.get("count", "0"))) < 1000:
+                self._counts[address, target] += count
         for vendor in reversed(VENDORS):
             if vendor.nccl_attribute in gpu.attrib:
                 number, info = int(gpu.get("dev", "0")), {"gcn": gpu.get("gcn", "")}

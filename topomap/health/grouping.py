@@ -63,9 +63,8 @@ def _traits(one: Profile) -> dict[Hashable, Hashable]:
     # Several parts of a VM can have one slot. They are paired in the order of their addresses.
     seen, slots = Counter[Hashable](), {}
     for address, part in parts.items():
-        seen[
-            slot := (part.kind, part.root, part.path, part.model, part.facts[facts.NUMA_NODE])
-        ] += 1
+        slot = part.kind, part.root, part.path, part.model, part.facts[facts.NUMA_NODE]
+        seen[slot] += 1
         slots[address] = slot, seen[slot]
         traits |= {(slots[address], fact): value for fact, value in part.facts.items()}
         if not one.is_virtual and part.kind != BRIDGE:

@@ -104,9 +104,8 @@ def _parts(machine: Machine, named: Container[PciAddress], is_vm: bool) -> dict[
             readings[facts.GPU_ACCESS] = "possible"
         if kind == GPU and (vendor := machine.inventory.owners.get(address)):
             readings[facts.COMPUTE_DRIVER] = _PRESENCE.get(vendor.is_driven(address))
-        if (kind in MAIN or address in named) and (
-            driver := machine.hardware.driver(address)
-        ) is not None:
+        driver = machine.hardware.driver(address) if kind in MAIN or address in named else None
+        if driver is not None:
             readings[facts.DRIVER] = driver or "none"
             if driver:
                 readings[facts.DRIVER_VERSION] = machine.health.driver_version(driver)

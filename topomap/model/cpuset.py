@@ -134,9 +134,8 @@ class CpuSet(Set[int]):
 
     def _bits_among(self, other: Iterable[Any]) -> int:
         """Leaves out what is not ours, since another set may hold things that are no CPUs."""
-        return (
-            other if isinstance(other, CpuSet) else CpuSet(filter(self.__contains__, other))
-        )._bits
+        cpus = other if isinstance(other, CpuSet) else CpuSet(filter(self.__contains__, other))
+        return cpus._bits
 
     def __bool__(self) -> bool:
         return bool(self._bits)

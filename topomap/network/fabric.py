@@ -104,9 +104,8 @@ class Fabric:
         for nic in nics:
             parent = self._machine.hardware.physical_function(nic.addresses[0])
             if nic.name not in below and (parent, nic.kind) not in present:
-                kept.setdefault(
-                    nic.addresses if nic.members else nic, nic
-                )  # the first of its VLANs
+                # Of several VLANs on the same adapters, the first stays.
+                kept.setdefault(nic.addresses if nic.members else nic, nic)
         return list(kept.values())
 
     def _rate(self, nic: Nic) -> float:

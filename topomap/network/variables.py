@@ -45,9 +45,8 @@ class NicVariables:
             unset_since(UCX, f"UCX_TLS={quoted(tls)} has no transport for {kind}")
             self._sets_ucx = False
         # Wrapper scripts often give each rank its own.
-        own_ucx = has_peers and machine.env.get(UCX.variable) == fabric.settings.get(
-            UCX.variable, 0
-        )
+        users = fabric.settings.get(UCX.variable)
+        own_ucx = has_peers and users is not None and machine.env.get(UCX.variable) == users
         for library in (each for each in unset if each.node_limit and kind in each.uses):
             if obstacle := self._obstacle(library, own_ucx):
                 unset_since(library, obstacle)

@@ -114,9 +114,8 @@ def _named(machine: Machine, text: str) -> set[int]:
     for selector in split(text) or [text]:
         if selector.strip().lower() in ("hbm", "mcdram"):
             raise SelectorError(f"no node {quoted(selector)}: write 'fast', or as in numa:8")
-        if not (
-            match := re.fullmatch(r"(?:numa:)?([0-9,-]+|all)", re.sub(r"\s", "", selector.lower()))
-        ):
+        match = re.fullmatch(r"(?:numa:)?([0-9,-]+|all)", re.sub(r"\s", "", selector.lower()))
+        if not match:
             wanted |= set(memory_nodes(machine, machine.cpus_near(selector)))
             continue
         try:

@@ -22,9 +22,8 @@ def widen(
     for package in machine.packages:
         idle: dict[tuple[int, int], list[CpuSet]] = {}
         for core in (core for core in cores if core <= package and core.isdisjoint(held)):
-            idle.setdefault((node_of.get(core.first, -1), l3_of.get(core.first, -1)), []).append(
-                core
-            )
+            place = node_of.get(core.first, -1), l3_of.get(core.first, -1)
+            idle.setdefault(place, []).append(core)
         ranks = [rank for rank, home in enumerate(homes) if home & package]
         due, smallest = dict.fromkeys(ranks, 0), sorted((len(shares[r] & firsts), r) for r in ranks)
         for _ in range(sum(map(len, idle.values())) if ranks else 0):

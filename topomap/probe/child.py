@@ -33,9 +33,8 @@ def _start_drivers() -> threading.Thread:
             every, count = ctypes.c_uint64(0xFFFFFFFF), ctypes.byref(ctypes.c_uint32())
             loader.clGetDeviceIDs(ctypes.c_void_p(platform), every, 0, None, count)
 
-    folders = list(
-        ((package := find_spec("pyopencl")) and package.submodule_search_locations) or ()
-    )
+    package = find_spec("pyopencl")
+    folders = list(package.submodule_search_locations or ()) if package else []
     extension = PathFinder.find_spec("_cl", folders)
     if extension:  # pyopencl sets this too, and its wheel's loader finds bundled drivers by it.
         os.environ["PYOPENCL_HOME"] = os.path.abspath(folders[0])

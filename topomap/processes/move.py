@@ -15,8 +15,8 @@ from topomap.model.errors import BindError, Notices, listing
 from topomap.placement.memory import memory_nodes
 from topomap.probe.mempolicy import migrate_pages
 from topomap.processes.families import Families
-from topomap.processes.pools import OMP, busy_threads, largest_pool
 from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
+from topomap.processes.thread_pools import OMP, busy_threads, largest_pool
 from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_cgroup
 from topomap.sysfs.files import Files
@@ -210,9 +210,8 @@ def _carry_out(machine: Machine, planned: Move, migrate: bool, notices: Notices)
     if planned.stays:
         return planned._replace(after=planned.before)
     pid = planned.before.pid
-    if (planned.before.verdict != "local" or planned.cpus != planned.before.cpus) and (
-        got := bind_process(pid, planned.cpus)
-    ) != planned.cpus:
+    is_there = planned.before.verdict == "local" and planned.cpus == planned.before.cpus
+    if not is_there and (got := bind_process(pid, planned.cpus)) != planned.cpus:
         notices.add("bind-narrowed", f"asked for CPUs {planned.cpus}, but process {pid} got {got}")
     if migrate:
         # GPU memory can be a node too, and what is there belongs there.

@@ -18,7 +18,6 @@ from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices, ParseError, TopomapError, listing, printable
-from topomap.model.parts import positions
 from topomap.placement.memory import memory_beside, memory_nodes
 from topomap.processes.families import Families
 from topomap.processes.usage import Usage, Use, environment_of
@@ -186,7 +185,7 @@ def memory_shares(pid: int) -> dict[int, float]:
 
 def _note_sharing(machine: Machine, processes: list[Process], families: Families) -> list[Process]:
     """A loader is meant to share its worker's cores, and a server those of its workers."""
-    core_of = positions(machine.cores)
+    core_of = machine.core_numbers
     pinned = [p for p in processes if p.devices and p.cpus != machine.cpus]
     holders: dict[CpuSet, dict[int, None]] = {}  # the workers that have each set of cores
     cores = {cpus: CpuSet(core_of[cpu] for cpu in cpus) for cpus in {p.cpus for p in pinned}}

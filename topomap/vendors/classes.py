@@ -13,6 +13,8 @@ _CONSOLE_VENDORS = (
     *(0x1A03, 0x102B, 0x1013, 0x126F, 0x18CA, 0x19E5),
     *(0x1234, 0x1AF4, 0x1B36, 0x15AD, 0x80EE, 0x1414, 0x1D0F, 0x5853, 0x1AB8, 0x1AE0),
 )
+# QEMU's second display is how a virtual machine gets a GPU to try placement on.
+_STAND_IN = (0x1234, 0x1111, 0x0380)
 
 
 def check_gpu_count(count: int) -> None:
@@ -33,11 +35,6 @@ def classify(device: PciDevice) -> str | None:
     if vendor := vendor_with_id(device.vendor_id):
         return vendor.classify(device, usual)
     if usual == "gpu" and device.vendor_id in _CONSOLE_VENDORS:
-        # QEMU's second display is how a virtual machine gets a GPU to try placement on.
-        is_stand_in = (device.vendor_id, device.device_id, device.class_id) == (
-            0x1234,
-            0x1111,
-            0x380,
-        )
+        is_stand_in = (device.vendor_id, device.device_id, device.class_id) == _STAND_IN
         return usual if is_stand_in else None
     return "vga" if device.class_id == _VGA else usual

@@ -37,9 +37,8 @@ def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> 
         model = printable(info.get("Model", "")).replace("Unknown", "") or None
         known = re.fullmatch(r"GPU-[0-9a-fA-F-]+", uuid)
         units.append(Unit(Slot(address), uuid if known else None, model, node))
-        for index, instance in enumerate(
-            _mig_instances(files, minor) if f"gpu{minor}" in capable else ()
-        ):
+        instances = _mig_instances(files, minor) if f"gpu{minor}" in capable else []
+        for index, instance in enumerate(instances):
             units.append(Unit(Slot(address, index), instance=instance))
     return Driver(tuple(units))
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.helpers import TOPOMAP, on_built, shell, two_gpus
 from topomap.processes import move
-from topomap.processes.pools import busy_threads
+from topomap.processes.thread_pools import busy_threads
 from topomap.testing import stand_in
 
 # Each job prints a line once its threads are as the test needs them.

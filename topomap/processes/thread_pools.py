@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from typing import NamedTuple
 
+from topomap.decision.conflicts import thread_counts
 from topomap.processes.survey import Process
 from topomap.processes.usage import environment_of
 from topomap.sysfs.process import mapped_names, runnable_threads
@@ -30,13 +31,13 @@ class Pool(NamedTuple):
 
 
 def largest_pool(process: Process) -> Pool | None:
-    names, env = mapped_names(process.pid), environment_of(process.pid)
+    names, counts = mapped_names(process.pid), thread_counts(environment_of(process.pid))
     threads, pools = len(process.thread_masks), []
     for library, (pattern, variables) in _LIBRARIES.items():
         if any(re.match(pattern, name) for name in names):
-            counts = ((n, re.match(r"\s*\+?([1-9][0-9]{0,8})", env.get(n, ""))) for n in variables)
-            variable, count = next(((n, int(c[1])) for n, c in counts if c), (None, threads))
-            pools.append(Pool(library, min(count, threads), variable))
+            variable = next((name for name in variables if name in counts), None)
+            count = min(counts[variable], threads) if variable else threads
+            pools.append(Pool(library, count, variable))
     return max(pools, key=lambda pool: pool.threads, default=None)
 
 

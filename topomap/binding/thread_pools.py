@@ -107,9 +107,8 @@ class Pools:
         for pool, count, ours in self._pools:
             original = ours.original if ours else count
             wanted = original if original <= cpus else placement.threads
-            if wanted == count or not (
-                ours or (narrows and count > _users_count(pool.kind, counts))
-            ):
+            may_change = ours or (narrows and count > _users_count(pool.kind, counts))
+            if wanted == count or not may_change:
                 continue
             _resize(pool, count, wanted)
             changes.append(change := Change(pool, count, wanted, original, ours, os.getpid()))
