@@ -178,7 +178,14 @@ def test_a_cpuset_of_half_the_machine_is_the_jobs_own_and_a_larger_one_is_not(al
 def test_machines_pickle_before_and_after_use():
     machine = build(cores_per_node=2, gpus=2).load()
     fresh = pickle.dumps(machine)
-    plan = topomap.plan(machine)
+    plan = topomap.plan(machine, nic=True)
     for data in (fresh, pickle.dumps(machine)):
-        assert topomap.plan(pickle.loads(data)) == plan
-    assert pickle.loads(pickle.dumps(topomap.load(opencl=False))).is_live
+        assert topomap.plan(pickle.loads(data), nic=True) == plan
+
+
+def test_a_pickled_machine_keeps_its_drivers_answers(monkeypatch):
+    machine = topomap.load()
+    names = [device.name for device in machine.devices]
+    monkeypatch.delattr("topomap.probe.live.ask_child")
+    copy = pickle.loads(pickle.dumps(machine))
+    assert copy.is_live and names and [device.name for device in copy.devices] == names

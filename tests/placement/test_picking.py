@@ -24,7 +24,7 @@ def picked(machine, count, **options):
 def by_brute_force(free, count, weight, nodes):
     def total(gpus):
         weights = [weight(*pair) for pair in itertools.combinations(gpus, 2)]
-        return sum(w[0] for w in weights), sum(w[1] for w in weights)
+        return tuple(map(sum, zip(*weights, strict=True)))
 
     def score(gpus):
         weakest = min((weight(*pair) for pair in itertools.combinations(gpus, 2)), default=0)
@@ -41,6 +41,7 @@ def test_the_choice_is_the_best_on_public_machines(path):
     gpus = [n for n, gpu in enumerate(machine.gpus) if gpu.pci in offered]
     weights = {
         (int(a[4:]), int(b[4:])): (
+            edge["kind"] not in KINDS,  # a direct link
             round(10 * (edge["bandwidth"] or 0)),
             KINDS.index(edge["kind"]) if edge["kind"] in KINDS else len(KINDS),
         )

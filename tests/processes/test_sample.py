@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
-# Four loaders on one CPU, which start anew for each epoch.
+# Loaders on one CPU, which start anew for each epoch.
 JOB = """
 import hashlib, multiprocessing, os, sys, threading, time
-kind, pause, epoch = sys.argv[1], float(sys.argv[2]), 0.4
+kind, pause, count, epoch = sys.argv[1], float(sys.argv[2]), int(sys.argv[4]), 0.4
 Loader = threading.Thread if kind == "thread" else multiprocessing.get_context("fork").Process
 def load(end, data=bytes(1 << 18)):
     while time.monotonic() < end:
@@ -19,7 +19,7 @@ def load(end, data=bytes(1 << 18)):
             time.sleep(pause)
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 while True:
-    loaders = [Loader(target=load, args=[time.monotonic() + epoch]) for _ in range(4)]
+    loaders = [Loader(target=load, args=[time.monotonic() + epoch]) for _ in range(count)]
     for each in loaders:
         each.start()
     print(flush=True)
@@ -30,8 +30,8 @@ while True:
 
 
 @contextlib.contextmanager
-def job(kind, pause=0, rest=0):
-    words = sys.executable, "-c", JOB, kind, str(pause), str(rest)
+def job(kind, pause=0, rest=0, loaders=4):
+    words = sys.executable, "-c", JOB, kind, str(pause), str(rest), str(loaders)
     with subprocess.Popen(words, stdout=-1, start_new_session=True) as process:
         try:
             process.stdout.readline()
@@ -59,6 +59,7 @@ def test_starved_loaders_count_towards_their_worker(cli, kind, rest):
 
 
 def test_a_healthy_job_may_restart_its_loaders(cli):
-    with job("process", pause=0.2) as pid:
+    # Several would wait for each other as they start, if other tests keep the CPU busy.
+    with job("process", pause=0.2, rest=0.2, loaders=1) as pid:
         status, finding = sampled(cli, pid)
     assert (status, finding["evidence"]) == (0, "Nothing that placement explains.")

@@ -172,6 +172,10 @@ class Machine:
     def __repr__(self) -> str:
         return f"<Machine, {'live' if self.is_live else 'recorded'}, CPUs {self.cpus}>"
 
+    def __reduce__(self) -> tuple[type[Machine], tuple[Source]]:
+        """A copy has what was read and what drivers said, and works out the rest again."""
+        return Machine, (self.source._replace(answers=tuple(self.drivers.answers)),)
+
     # From here on come the parts that topomap's own modules work with. They are not public.
 
     @cached_property
