@@ -9,6 +9,11 @@ import pytest
 from tests.helpers import ROOT, SERVER, shell
 
 
+def install(venv, *arguments):
+    shell(sys.executable, "-m", "venv", "--without-pip", venv)
+    shell(sys.executable, "-m", "pip", "--python", venv, "install", *arguments, timeout=900)
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install(source, tmp_path):
     if source == "wheel":
@@ -22,8 +27,7 @@ def test_install(source, tmp_path):
         for step in (("init",), ("add", "."), ("commit", "--no-gpg-sign", "-m", "Test")):
             shell(*git, *step)
         target = f"git+{repository.as_uri()}"
-    shell(sys.executable, "-m", "venv", tmp_path / "venv")
-    shell(tmp_path / "venv/bin/pip", "install", "--no-compile", target, timeout=900)
+    install(tmp_path / "venv", "--no-compile", target)
     assert list(tmp_path.glob("venv/lib/*/site-packages/topomap/py.typed"))
 
     def topomap(*arguments):
@@ -35,8 +39,7 @@ def test_install(source, tmp_path):
 
 def test_run_and_pin_need_no_dependencies(tmp_path):
     shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
-    shell(sys.executable, "-m", "venv", tmp_path / "venv")
-    shell(tmp_path / "venv/bin/pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
+    install(tmp_path / "venv", "--no-deps", *tmp_path.glob("*.whl"))
     run, python = (tmp_path / "venv/bin/topomap", "run"), tmp_path / "venv/bin/python"
     code = (
         "import sys, topomap; print(topomap.pin('all').applied, '_topomap_follow' in sys.modules)"

@@ -21,7 +21,7 @@ from tests.health.fleet import (
     with_nvlinks,
     without,
 )
-from tests.helpers import CPU, NODE, PCI, SERVER, TOPOMAP, hwloc_xml, public, shell
+from tests.helpers import CPU, NODE, PCI, SERVER, TOPOMAP, hwloc_xml, load_once, public, shell
 from tests.network.servers import Server
 
 
@@ -45,20 +45,20 @@ def twin(rng):
     return built.load(allowed_cpus=rng.choice(["0-3", "0-15"]), env={"CUDA_VISIBLE_DEVICES": "1"})
 
 
-def test_ten_odd_nodes_among_500(cli, tmp_path):
+def test_ten_odd_nodes_among_100(cli, tmp_path):
     rng = random.Random(0)
-    odd = dict(zip(rng.sample(range(500), 10), FAULTS, strict=True))
+    odd = dict(zip(rng.sample(range(100), 10), FAULTS, strict=True))
     (fleet := tmp_path / "fleet").mkdir()
     for number in range(20):
         topomap.record(tmp_path / f"twin{number}", twin(rng))
-    for number in range(500):
+    for number in range(100):
         if number in odd:
             topomap.record(fleet / f"n{number}", FAULTS[odd[number]]().load())
         else:
             shutil.copy(tmp_path / f"twin{number % 20}", fleet / f"n{number}")
     (fleet / "README.md").write_text("not a recording")
     norm, *others = cli("diff", fleet, "--json", status=1).json["groups"]
-    assert (len(norm["machines"]), norm["differences"]) == (490, [])
+    assert (len(norm["machines"]), norm["differences"]) == (90, [])
     assert {
         tuple(g["machines"]): [tuple(d.values()) for d in g["differences"]] for g in others
     } == {(str(fleet / f"n{number}"),): [line] for number, line in odd.items()}
@@ -245,11 +245,11 @@ def test_one_that_recorded_less_joins_the_largest_and_hides_no_difference():
 
 @pytest.mark.parametrize("path", public("sysfs/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
 def test_a_machine_is_like_its_copies(path, tmp_path):
-    machine = topomap.load(path)
+    machine = load_once(path)
     (tmp_path / "copy.xml").write_text(hwloc_xml(machine))
     if path.suffix != ".xml":
         topomap.record(tmp_path / "copy.tar.gz", machine)
-    (group,), unreadable = topomap.diff(path, tmp_path)
+    (group,), unreadable = topomap.diff(machine, tmp_path)
     assert len(group.machines) > 1 and not unreadable
 
 

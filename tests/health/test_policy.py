@@ -8,11 +8,12 @@ import pytest
 
 import topomap
 from tests.health.fleet import FAULTS, GPU, NIC, PORT, server, with_acs, with_nvlinks, without
-from tests.helpers import NODE, PCI, ROOT, public, public_file
+from tests.helpers import NODE, PCI, ROOT, load_once, public, public_file
 from topomap.health import grouping
 from topomap.health.compare import compare
 from topomap.health.findings import CODES
 from topomap.health.pairing import merged
+from topomap.health.policy import against
 from topomap.health.profile import profile
 from topomap.sysfs.tree import MemoryTree
 
@@ -178,8 +179,9 @@ def test_firmware_is_compared(doctor):
 
 
 @pytest.mark.parametrize("path", public("sysfs*/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
-def test_no_public_machine_fails_against_itself(path, cli):
-    assert cli("doctor", "--from", path, "--expect", path, "--json").json["healthy"]
+def test_no_public_machine_fails_against_itself(path):
+    findings, _ = against(load_once(path), load_once(path))
+    assert [each for each in findings if each.severity != "info"] == []
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import io
 import pickle
 import random
 import re
-import tarfile
 from xml.etree import ElementTree
 
 import networkx
@@ -32,8 +31,7 @@ def hwlocs(path, tmp_path):
     if path.suffix == ".xml":
         text = path.read_text()
     else:
-        with tarfile.open(path) as archive:
-            archive.extractall(tmp_path, filter="tar")
+        shell("tar", "xf", path, "--no-same-owner", "-C", tmp_path)
         root = min(tmp_path.glob("**/sys/devices"), key=lambda each: len(each.parts)).parents[1]
         (root / "proc").mkdir(exist_ok=True)
         command = ("lstopo-no-graphics", "-i", root, "--disallowed", "--whole-io", "--of", "xml")
