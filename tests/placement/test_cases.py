@@ -1,5 +1,6 @@
 """Where does the worker go? Cases from the field, and the planner's options."""
 
+import gc
 import pickle
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 import topomap
 from tests.helpers import CPU, NODE, PCI, SERVER, assert_disjoint, codes, load_once, public_file
 from topomap import CpuSet
+from topomap.placement.cores import Preference, divide
+from topomap.placement.planner import Planner
 from topomap.testing import build
 
 
@@ -189,3 +192,24 @@ def test_a_pickled_machine_keeps_its_drivers_answers(monkeypatch):
     monkeypatch.delattr("topomap.probe.live.ask_child")
     copy = pickle.loads(pickle.dumps(machine))
     assert copy.is_live and names and [device.name for device in copy.devices] == names
+
+
+def test_a_planner_answers_each_question_for_itself():
+    machine = build(cores_per_node=2, gpus=2).load()
+    planner = Planner(machine, machine.cpus)
+    for gpu in (*machine.gpus, machine.gpus[1]):
+        assert planner.place([(gpu,)])[0].cpus == gpu.cpus
+
+
+def test_a_thread_is_not_near_for_its_sibling_being_so():
+    """With more workers than cores, each thread counts for itself."""
+    machine = build(packages=1, cores_per_node=1).load()
+    wanted = [Preference(CpuSet([cpu]), True) for cpu in (1, 0)]
+    assert divide(machine, list(machine.cores), wanted) == [{1}, {0}]
+
+
+def test_a_pickled_folder_is_opened_anew(tmp_path):
+    folder = build(cores_per_node=2, gpus=2).write(tmp_path / "m")
+    data = pickle.dumps(topomap.load(folder))
+    gc.collect()  # The first machine closes its descriptor.
+    assert topomap.plan(pickle.loads(data)) == topomap.plan(topomap.load(folder))
