@@ -64,6 +64,7 @@ def test_a_path_that_followers_cannot_be_given_costs_a_warning(prefix, tmp_path)
     file = shutil.copy(prefix / "bin/topomap", tmp_path / "topomap:0.3")
     result = shell(file, "run", "--follow", "--", "env", env={"PYTHONPATH": "/mine"})
     assert "PYTHONPATH=/mine" in result.stdout.splitlines() and "without a colon" in result.stderr
+    assert "selecting" not in shell(file, "run", "--follow", "--dry-run", "--from", SERVER).stdout
 
 
 def test_it_brings_nvml_along(prefix):
@@ -137,3 +138,11 @@ def test_both_flags_use_isolated_cpus(flag, cli, tmp_path):
     for words in ((flag,), ("--env", f"TOPOMAP_OPTIONS={flag}")):
         assert cli("plan", "--json", "--from", file, *words).json["workers"][1]["cpus"] == "1"
     assert cli("plan", "--json", "--from", file).json["workers"][1]["cpus"] == "0"
+
+
+def test_drivers_are_asked_under_a_long_path_and_ignored_variables():
+    code = """import sys, topomap
+sys.path += [f"/nowhere/{n:0200}" for n in range(1000)]
+print(topomap.load().devices[-1].name)"""
+    result = shell(sys.executable, "-Ec", code, env={"PYTHONHOME": "/nowhere"})
+    assert result.stdout.startswith("opencl")

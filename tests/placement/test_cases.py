@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+import shutil
 
 import pytest
 
@@ -208,8 +209,17 @@ def test_a_thread_is_not_near_for_its_sibling_being_so():
     assert divide(machine, list(machine.cores), wanted) == [{1}, {0}]
 
 
-def test_a_pickled_folder_is_opened_anew(tmp_path):
+def test_a_pickled_machine_has_no_descriptor(tmp_path):
     folder = build(cores_per_node=2, gpus=2).write(tmp_path / "m")
     data = pickle.dumps(topomap.load(folder))
     gc.collect()  # The first machine closes its descriptor.
     assert topomap.plan(pickle.loads(data)) == topomap.plan(topomap.load(folder))
+
+
+def test_a_pickled_machine_needs_no_file_that_it_has_read(tmp_path):
+    (override := tmp_path / "o.toml").write_text('[devices]\n"gpu:0" = { cpus = "1" }')
+    folder = build(cores_per_node=2, gpus=2).write(tmp_path / "m")
+    plan = topomap.plan(machine := topomap.load(folder, locality=override))
+    data = pickle.dumps(machine)
+    shutil.rmtree(tmp_path)
+    assert topomap.plan(pickle.loads(data)) == plan and plan[0].cpus == {1, 5}

@@ -43,8 +43,9 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
         decision = decide(machine, seen, request._replace(job=job))
     if os.pathsep in hook.folder and not is_disabled(seen.env):
         cause = f"PYTHONPATH cannot hold {hook.folder}; install topomap in a path without a colon"
-        decision.warnings.add("bind-failed", f"the processes below will not be pinned: {cause}")
-    elif not is_disabled(seen.env):
+        decision.warnings.add("bind-failed", f"--follow pins nothing on selecting a GPU: {cause}")
+        return decision._replace(defaults=tuple(request.defaults.values()))
+    if not is_disabled(seen.env):
         paths = seen.env.get("PYTHONPATH", "")
         if paths.split(":")[0] != hook.folder:
             paths = ":".join(filter(None, (hook.folder, paths)))

@@ -57,6 +57,9 @@ class Inventory:
                 files.notices.add("missing-attribute", f"{address} may be a GPU, but has no vendor")
         self.opencl_warnings = Notices()
 
+    def __getstate__(self) -> dict[str, object]:
+        return dict(vars(self))  # Its devices read their labels as they are pickled, and add to it.
+
     @cached_property
     def quick(self) -> Catalog:
         """The devices, loading OpenCL only if `gpu:N` depends on what its drivers claim."""

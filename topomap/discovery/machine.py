@@ -172,9 +172,9 @@ class Machine:
     def __repr__(self) -> str:
         return f"<Machine, {'live' if self.is_live else 'recorded'}, CPUs {self.cpus}>"
 
-    def __reduce__(self) -> tuple[type[Machine], tuple[Source]]:
-        """A copy has what was read and what drivers said, and works out the rest again."""
-        return Machine, (self.source._replace(answers=tuple(self.drivers.answers)),)
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has all that was read. `paths` holds functions, and is worked out again."""
+        return {name: value for name, value in vars(self).items() if name != "paths"}
 
     # From here on come the parts that topomap's own modules work with. They are not public.
 

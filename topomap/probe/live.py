@@ -22,8 +22,11 @@ def child_command(module: str, *arguments: object) -> list[str]:
     """Calls a module's `main` in a new Python that imports what this one does, from anywhere."""
     package_home = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
     paths = [*map(str, sys.path), package_home]
-    code = f"import sys; sys.path[:0] = {paths!a}; from {module} import main; main(*sys.argv[1:])"
-    return [sys.executable, "-I" if sys.flags.isolated else "-P", "-c", code, *map(str, arguments)]
+    end = 1 + len(arguments)  # The paths follow, one by one, since an argument has a size limit.
+    code = f"import sys; sys.path[:0] = sys.argv[{end}:]; from {module} import main; "
+    code += f"main(*sys.argv[1:{end}])"
+    flags = "-P" + "E" * sys.flags.ignore_environment + "s" * sys.flags.no_user_site
+    return [sys.executable, flags, "-c", code, *map(str, arguments), *paths]
 
 
 def ask_child(question: str, env: Mapping[str, str], timeout: float) -> Answer:

@@ -31,10 +31,7 @@ class _Root:
     descriptor = -1
 
     def __init__(self, folder: str) -> None:
-        self._folder, self.descriptor = folder, os.open(folder, os.O_PATH)
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return _Root, (self._folder,)  # A copy must not use, or close, this one's descriptor.
+        self.descriptor = os.open(folder, os.O_PATH)
 
     def open(self, path: str) -> int:
         name = path.encode("utf-8", "surrogateescape")
