@@ -223,7 +223,8 @@ try: cl.Context({context})
 except cl.Error: pass  # The test driver makes no contexts, so this shows that the pin came first.
 print(cpus())"""
     answers = ";".join(f"amd={gpu.pci.bus}:0:0" for gpu in two_gpus().load().gpus)
-    assert run(code, **beside_pocl, TEST_ICD=answers) == (expected, "")
+    cpus, said = run(code, **beside_pocl, TEST_ICD=answers)
+    assert cpus == expected and "topomap" not in said  # Old pyopencl complains of the test driver.
 
 
 @pytest.mark.parametrize("follow", [("--follow",), ()], ids=["run", "follow()"])

@@ -106,7 +106,8 @@ def test_it_is_a_tree_of_selectors_that_can_be_written(path):
     for name in random.Random(0).sample(sorted(tree), min(len(tree), 15)):
         assert tree.nodes[name]["cpus"] in (str(machine.device(name).cpus), "")
     networkx.write_graphml(tree, file := io.BytesIO())
-    assert dict(networkx.parse_graphml(file.getvalue()).nodes) == dict(tree.nodes)
+    read = networkx.parse_graphml(file.getvalue()).nodes  # networkx 3.2 drops empty text.
+    assert {name: {"cpus": ""} | facts for name, facts in read.items()} == dict(tree.nodes)
 
 
 def path_to(machine, name):
