@@ -1,5 +1,6 @@
 """`run --workers` under an interactive shell, on a real pseudo-terminal."""
 
+import contextlib
 import os
 import pty
 import re
@@ -40,7 +41,8 @@ class Terminal:
 
     def close(self):
         for process in psutil.Process(self.shell.pid).children(recursive=True):
-            process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):  # It may just have ended.
+                process.kill()
         self.shell.kill()
         self.shell.wait()
         os.close(self._ours)
