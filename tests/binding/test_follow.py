@@ -224,7 +224,11 @@ except cl.Error: pass  # The test driver makes no contexts, so this shows that t
 print(cpus())"""
     answers = ";".join(f"amd={gpu.pci.bus}:0:0" for gpu in two_gpus().load().gpus)
     cpus, said = run(code, **beside_pocl, TEST_ICD=answers)
-    assert cpus == expected and "topomap" not in said  # Old pyopencl complains of the test driver.
+    of_old_pyopencl = (  # It says this of the test driver, with or without topomap.
+        "PyOpenCL WARNING: a clean-up operation failed (dead context maybe?)\n"
+        "clReleaseContext failed with code -34\n"
+    )
+    assert (cpus, said.removeprefix(of_old_pyopencl)) == (expected, "")
 
 
 @pytest.mark.parametrize("follow", [("--follow",), ()], ids=["run", "follow()"])

@@ -63,9 +63,8 @@ class Applier:
             record.update()
 
     def pools(self, thread: bool = False) -> "Pools | None":
-        from topomap.binding.thread_pools import (
-            Pools,  # `run` has none, since it becomes its command.
-        )
+        # `run` needs no such import, since it becomes its command.
+        from topomap.binding.thread_pools import Pools
 
         return Pools(thread)
 

@@ -41,21 +41,22 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
     decide(machine, as_worker, trial if job.gpus else trial._replace(role="process", job=None))
     if request.role == "workers":
         decision = decide(machine, seen, request._replace(job=job))
-    if os.pathsep in hook.folder and not is_disabled(seen.env):
-        cause = f"PYTHONPATH cannot hold {hook.folder}; install topomap in a path without a colon"
-        decision.warnings.add("bind-failed", f"--follow pins nothing on selecting a GPU: {cause}")
-        return decision._replace(defaults=tuple(request.defaults.values()))
+    decision = decision._replace(defaults=tuple(request.defaults.values()))
     if not is_disabled(seen.env):
+        if os.pathsep in hook.folder:
+            decision.warnings.add(
+                "bind-failed",
+                "--follow pins nothing on selecting a GPU: PYTHONPATH cannot hold "
+                f"{hook.folder}; install topomap in a path without a colon",
+            )
+            return decision
         paths = seen.env.get("PYTHONPATH", "")
         if paths.split(":")[0] != hook.folder:
             paths = ":".join(filter(None, (hook.folder, paths)))
         library = {THREADPOOLCTL: hook.threadpoolctl} if hook.threadpoolctl else {}
         for binding in decision.bindings:
             binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths, **library})
-    return decision._replace(
-        defaults=tuple(request.defaults.values()),
-        shares=lambda: list(_shares(machine, as_worker, request, job)),
-    )
+    return decision._replace(shares=lambda: list(_shares(machine, as_worker, request, job)))
 
 
 def follower(job: Job, selected: Iterable[str]) -> Request:

@@ -80,8 +80,7 @@ def _within(machine: Machine, parents: Sequence[Device], kind: str, indices: str
     else:
         members = [d for d in _every(machine, kind).values() if d.locality != "unknown"]
         if kind == "cpu":  # core by core
-            core_of = {cpu: core.first for core in machine.cores for cpu in core}
-            members.sort(key=lambda device: core_of[device.cpus.first])
+            members.sort(key=lambda device: machine.core_numbers[device.cpus.first])
         elif kind == "numa":
             hosts = {f"numa:{node.id}" for node in machine.numa_nodes if node.cpus}
             members = [device for device in members if device.name in hosts]
