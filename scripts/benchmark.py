@@ -3,7 +3,7 @@
 
 usage: .venv/bin/python scripts/benchmark.py [ROUNDS [PART...]]
 
-The parts are gpu, release, files, partitions, machines and fleet. "release" needs git's history.
+The parts are gpu, files, partitions, machines and fleet.
 
 The machines are built ones, as folders, with 8 GPUs and 200 PCI devices. The contestants of a
 row take turns, and each figure is the median of its rounds. hwloc-calc comes from PATH.
@@ -32,7 +32,6 @@ from topomap.testing import build
 
 ROUNDS = int(sys.argv[1]) if len(sys.argv) > 1 else 15
 TOPOMAP = str(Path(sys.executable).with_name("topomap"))
-RELEASE = "51f7dc3"
 PYTHON = [sys.executable, "-c"]
 SHOWN = ("tree", "json", "svg", "graphml", "hwloc-xml", "nccl-xml", "gres")
 COMMANDS = [
@@ -143,25 +142,6 @@ def on_partitions(tmp):
         row(f"{name}, 640 / 64 partitions", big[0], little[0], 15)
 
 
-def against_the_release(tmp):
-    """Both trees are started in the same way."""
-    root, tree = Path(__file__).resolve().parents[1], machine(f"{tmp}/planned", 2, 64)
-    archive = subprocess.check_output(["git", "-C", root, "archive", RELEASE, "topomap"])
-    subprocess.run(["tar", "-xC", tmp], input=archive, check=True)
-    compileall.compile_dir(f"{tmp}/topomap", quiet=1)
-    starts = [f"import sys; sys.path.insert(0, {str(each)!r})\n" for each in (root, tmp)]
-    run = "from topomap.cli.main import main; main(['run', '--', 'true'])"
-    ours, theirs = race(*([*PYTHON, start + run] for start in starts), rounds=8 * ROUNDS)
-    row(f"run -- true / release {RELEASE}", ours[0], theirs[0], 1.1)
-    plan = f"""import timeit, topomap
-print(min(timeit.repeat(lambda: topomap.plan(topomap.load({str(tree)!r})), number=1, repeat=20)))"""
-    rounds = [
-        [1000 * float(subprocess.check_output([*PYTHON, start + plan])) for start in starts]
-        for _ in range(ROUNDS)
-    ]
-    row(f"load() and plan() / release {RELEASE}", *map(min, zip(*rounds, strict=True)), 1)
-
-
 def file_calls(tmp):
     """System calls that look up a path outside /sys, /proc and /dev."""
 
@@ -228,7 +208,7 @@ if __name__ == "__main__":
     compileall.compile_dir(Path(topomap.__file__).parent, quiet=1)  # as an install leaves it
     print(subprocess.check_output(["hwloc-calc", "--version"], text=True).strip(), sys.version)
     parts = {"gpu": on_a_gpu} if shutil.which("nvidia-smi") else {}
-    parts |= {"release": against_the_release, "files": file_calls, "partitions": on_partitions}
+    parts |= {"files": file_calls, "partitions": on_partitions}
     parts |= {"machines": on_built_machines, "fleet": on_a_fleet}
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[2:] or parts:

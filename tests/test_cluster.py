@@ -113,7 +113,7 @@ def test_bash_completes(line, expected, prefix):
 def test_zsh_reads_its_completion(prefix):
     shell("zsh", "-n", file := prefix / "share/zsh/site-functions/_topomap")
     assert '"(-)*::the command:_normal"' in file.read_text()
-    assert "--priority-cores" in file.read_text() and "--isolated" not in file.read_text()
+    assert "--priority-cores" in file.read_text()
 
 
 @pytest.mark.skipif(not shutil.which("man"), reason="needs man")
@@ -129,11 +129,11 @@ def test_short_and_long_help(cli):
     short, full = (
         shell(sys.executable, "-m", "topomap", "run", f).stdout for f in ("-h", "--help")
     )
-    assert short.count("\n  --") == 8 and "--use-isolcpus" in full and "--isolated" not in full
+    assert short.count("\n  --") == 8 and "--use-isolcpus" in full
 
 
-@pytest.mark.parametrize("flag", ["--isolated", "--use-isolcpus"])
-def test_both_flags_use_isolated_cpus(flag, cli, tmp_path):
+def test_the_flag_that_uses_isolated_cpus(cli, tmp_path):
+    flag = "--use-isolcpus"
     file = two_gpus().set("sys/devices/system/cpu/isolated", "1").write(tmp_path / "m.tar.gz")
     for words in ((flag,), ("--env", f"TOPOMAP_OPTIONS={flag}")):
         assert cli("plan", "--json", "--from", file, *words).json["workers"][1]["cpus"] == "1"

@@ -3,13 +3,12 @@
 import contextlib
 import json
 import os
-from pathlib import Path
 
 import pytest
 
 import topomap
 from tests.decision.test_following import Followed
-from tests.decision.test_nesting import SERVER, Program, shell
+from tests.decision.test_nesting import SERVER, shell
 from topomap import CpuSet
 from topomap.binding.hook import _topomap_follow
 from topomap.decision.state import read_job
@@ -73,25 +72,6 @@ def test_the_mask_that_the_kernel_gave_is_recorded(two_cores, monkeypatch):
         assert recorded == (str(first), str(first))
 
 
-# What release 0.2.0 exported for follow(slice=True, cores_per_worker=2, nic=True), in a Slurm task.
-RELEASED = json.loads(Path(__file__).with_name("state-0.2.0.json").read_text())
-
-
-def test_state_of_the_last_release_is_read():
-    job = Program(SERVER.load(), RELEASED)
-    with stand_in(SERVER.load(env=RELEASED)):
-        assert str(topomap.current_placement().cpus) == "8-15"
-    assert job.rank(1, 2).bind().cpus == "12-15"
-    worker = Followed.selects(job, 3)
-    assert (worker.cpus, worker.env["UCX_NET_DEVICES"]) == ("10-11", "mlx5_1:1")
-
-
-def test_the_last_release_can_read_a_followed_job():
-    """It fails on a field that it does not know."""
-    ours, theirs = (json.loads(env["TOPOMAP_FOLLOW"]) for env in (Followed(shell()).env, RELEASED))
-    assert ours.keys() == theirs.keys() and ours["options"].keys() >= theirs["options"].keys()
-
-
 def damaged(value):
     """A JSON value with each part in turn replaced by something else."""
     yield from (None, 1, -1, 10**15, "x", [], [None], {}, {"a": 1})
@@ -107,8 +87,11 @@ def damaged(value):
 @pytest.mark.parametrize("name", ["TOPOMAP_PLACEMENT", "TOPOMAP_FOLLOW"])
 def test_damaged_state_never_stops_a_job(name, monkeypatch):
     monkeypatch.setattr(_topomap_follow, "install", lambda: None)
-    machine = SERVER.load(env=RELEASED)
-    for text in ("[" * 100_000, *map(json.dumps, damaged(json.loads(RELEASED[name])))):
+    task = shell(SLURM_LOCALID="1", SLURM_STEP_TASKS_PER_NODE="2", CUDA_VISIBLE_DEVICES="2,3")
+    task.env["TOPOMAP_OPTIONS"] = "--no-smt"
+    sound = Followed(task, slice=True, cores_per_worker=2, nic=True).env
+    machine = SERVER.load(env=sound)
+    for text in ("[" * 100_000, *map(json.dumps, damaged(json.loads(sound[name])))):
         with stand_in(machine):
             for options in ({"memory": "bind"}, {"rank": 0, "size": 2}):
                 os.environ[name] = text

@@ -153,3 +153,11 @@ def test_the_commands_say_which_came_from_it(cli, monkeypatch):
 def test_rebind_reckons_the_reserve_from_the_cgroup():
     bound = dict.fromkeys(("mask", "found"), topomap.CpuSet("8"))
     assert site(f"{SITE} --rebind").bind(bound, near="gpu:0").cpus == "1-15"
+
+
+def test_a_followed_jobs_own_option_counts_even_if_the_site_has_the_same():
+    def on_device_0(**options):
+        job = Followed(site("--cores-per-worker 2"), **options)
+        return job.selects(0, by_multiprocessing=False).cpus
+
+    assert (on_device_0(cores_per_worker=2), on_device_0()) == ("0-1,32-33", "0-63")

@@ -159,7 +159,7 @@ def add_plan_arguments(
     parser: Parser, workers: str, without: str = "", **after: Mapping[str, Mapping[str, Any]]
 ) -> None:
     """`after` has the command's own flags, by the keyword of the option that they follow."""
-    from topomap.placement.options import OPTIONS, SECTIONS, UNLISTED
+    from topomap.placement.options import OPTIONS, SECTIONS
 
     add = parser.add_argument_group("workers and their GPUs").add_argument
     add("--workers", metavar="N", type=count, help=workers)
@@ -176,8 +176,6 @@ def add_plan_arguments(
             add(flag, dest=keyword, default=default, help=text, **kind)
         for own, settings in after.get(keyword, {}).items():
             add(own, **settings)
-    for flag, keyword in UNLISTED.items():
-        add(flag, dest=keyword, action="store_true", help=argparse.SUPPRESS)
 
 
 def plan_options(args: argparse.Namespace) -> Options:

@@ -8,7 +8,7 @@ from topomap.decision.request import PER_WORKER, POLICIES, Request
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, ParseError, PlanError, SelectorError, quoted
-from topomap.placement.options import OPTIONS, UNLISTED, Option, check_count
+from topomap.placement.options import OPTIONS, Option, check_count
 from topomap.placement.usable import reserved_cpus
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ def _flags(text: str) -> Iterator[tuple[str, str | None]]:
 
 
 def _default(flag: str, value: str | None) -> tuple[str, Default]:
-    if not (name := (_KEYWORDS | UNLISTED).get(flag)):
+    if not (name := _KEYWORDS.get(flag)):
         raise ParseError(f"{quoted(flag)} is not one of its options: {', '.join(_KEYWORDS)}")
     default, usage, _, words = _TAKEN[name]
     if (" " in usage) != (value is not None):
@@ -90,14 +90,15 @@ def with_site_defaults(
 
     `found` is the mask that topomap first found, in this process or an ancestor.
     """
-    if not (text := env.get(VARIABLE, "")):
+    if request.role == "follower":
+        request, defaults = _from_job(request)
+    elif text := env.get(VARIABLE, ""):
+        site, faults = read_defaults(text)
+        request, defaults = _unsaid(request, site)
+        for fault in faults:
+            notices.add("variable-ignored", f"part of {VARIABLE} is ignored: {fault}")
+    else:
         return attempt(request._replace(stated=frozenset()))
-    site, faults = read_defaults(text)
-    request, defaults = _unsaid(request, site)
-    if request.role == "follower":  # Its job has settled which apply, and has warned.
-        faults = []
-    for fault in faults:
-        notices.add("variable-ignored", f"part of {VARIABLE} is ignored: {fault}")
 
     def filled(chosen: Mapping[str, Default]) -> Request:
         values = {name: default.value for name, default in chosen.items()}
@@ -125,15 +126,29 @@ def with_site_defaults(
     return result
 
 
+def _values(request: Request) -> dict[str, Any]:
+    return {**request.options, "memory": request.memory, "rebind": request.rebind}
+
+
+def _from_job(request: Request) -> tuple[Request, dict[str, Default]]:
+    """Split a follower's request into what its job's caller gave, and the site's defaults.
+
+    The job has already applied the defaults that concern it as a whole. Those for one worker are
+    taken out again, since a follower may have to pass over them, or find that they cannot be met.
+    """
+    assert request.job
+    values = _values(request)
+    defaults = {
+        name: Default(values[name], flag)
+        for name, flag in request.job.defaults.items()
+        if name in (*PER_WORKER, "memory") and name in _TAKEN
+    }
+    return request.with_values({name: _TAKEN[name].default for name in defaults}), defaults
+
+
 def _unsaid(request: Request, site: Mapping[str, Default]) -> tuple[Request, dict[str, Default]]:
     """The request as its caller made it, and the defaults that the caller has not overridden."""
-    values: dict[str, Any] = {**request.options, "memory": request.memory, "rebind": request.rebind}
-    if request.role == "follower":
-        # Its job's options have the defaults in them already. Those for one worker are taken out
-        # again, since a follower may have to pass over them, or find that they cannot be met.
-        shaping = (*PER_WORKER, "memory")
-        own = {k: d for k, d in site.items() if k in shaping and values[k] == d.value}
-        return request.with_values({name: _TAKEN[name].default for name in own}), own
+    values = _values(request)
     said = {name for name, option in _TAKEN.items() if values[name] != option.default}
     said |= request.stated
     said |= {_RIVALS[name] for name in said if name in _RIVALS}

@@ -74,13 +74,14 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
     is_rank = binding.holder and binding.holder.rank
     return Job(
-        cpus,
-        tuple(gpus or (gpu.name for gpu in machine.catalog.visible)),
-        with_defaults(options, "follow"),
-        request.memory,
-        launcher_variables(seen.env) if is_rank else {},
-        tuple(warning.code for warning in decision.warnings),
-        seen.pid,
+        cpus=cpus,
+        gpus=tuple(gpus or (gpu.name for gpu in machine.catalog.visible)),
+        options=with_defaults(options, "follow"),
+        memory=request.memory,
+        launcher=launcher_variables(seen.env) if is_rank else {},
+        warned=tuple(warning.code for warning in decision.warnings),
+        pid=seen.pid,
+        defaults=request.defaults,
     )
 
 

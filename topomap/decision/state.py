@@ -9,7 +9,7 @@ from topomap.decision.launchers import launcher_variables
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
-from topomap.placement.options import OPTIONS, Options, with_defaults
+from topomap.placement.options import Options, with_defaults
 from topomap.placement.values import Placement
 from topomap.vendors import visibility
 
@@ -42,7 +42,7 @@ class Holder(NamedTuple):
 
 
 class Job(NamedTuple):
-    """What `--follow` tells the processes below it. Release 0.2.0 refuses any further field."""
+    """What `--follow` tells the processes below it."""
 
     cpus: CpuSet
     gpus: tuple[str, ...]
@@ -51,6 +51,7 @@ class Job(NamedTuple):
     launcher: Mapping[str, str]  # the variables of launchers of which the whole job is one rank
     warned: tuple[str, ...]  # the codes of the warnings that the job has given
     pid: int | None
+    defaults: Mapping[str, str]  # the options that came from TOPOMAP_OPTIONS, each as a flag
 
     def encode(self) -> str:
         return json.dumps(self._asdict() | {"cpus": str(self.cpus)}, separators=(",", ":"))
@@ -96,15 +97,12 @@ def read_job(env: Mapping[str, str]) -> Job | None:
 def _read(kind: type[T], text: str | None) -> T | None:
     try:
         return cast(T, _typed(kind, json.loads(text))) if text else None
-    except (ValueError, TypeError, AttributeError, RecursionError):
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
         return None
 
 
 def _typed(kind: Any, value: Any) -> Any:
-    """JSON as the type that an annotation gives. It raises if the two differ.
-
-    Another release may have written it, so unknown fields are dropped, and absent ones default.
-    """
+    """JSON as the type that an annotation gives. It raises if the two differ."""
     origin, parts = get_origin(kind), get_args(kind)
     if origin in (Union, UnionType):  # It is always `X | None`.
         return None if value is None else _typed(parts[0], value)
@@ -114,12 +112,12 @@ def _typed(kind: Any, value: Any) -> Any:
     if origin is Mapping:
         return {name: _typed(parts[1], each) for name, each in value.items()}
     if kind is Options:
-        return with_defaults({k: each for k, each in value.items() if k in OPTIONS}, "follow")
+        return with_defaults(value, "follow")
     if kind in (CpuSet, PciAddress):
         return kind(_typed(str, value))
     if hasattr(kind, "_fields"):
         hints = kind.__annotations__
-        return kind(**{k: _typed(hints[k], each) for k, each in value.items() if k in hints})
+        return kind(**{k: _typed(hints[k], each) for k, each in value.items()})
     if value in parts if origin is Literal else type(value) is kind:
         return value
     raise TypeError(kind)

@@ -75,7 +75,6 @@ class Options(TypedDict, total=False):
     ]
 
 
-UNLISTED = {"--isolated": "isolated"}  # older flags that still work, with their keywords
 # In --help, each of these options starts a section.
 SECTIONS = {"cores_per_worker": "cores", "memory_nodes": "memory, OpenMP and NICs"}
 OPTIONS: dict[str, Option] = {
