@@ -1,20 +1,21 @@
 """The jobs that job-benchmark.py times. Each process is one worker.
 
-usage: python benchmark-jobs.py JOB HOW FOLDER CORES WORKERS
+usage: python benchmark-jobs.py JOB HOW SOCKET CORES WORKERS
 
 HOW says what the program itself does about pinning: nothing, select (a GPU), before or after
 (calls pin() before or after its libraries have loaded and run), or pool (starts a WorkerPool).
-A worker gets ready, says so in FOLDER, waits for the pipe there, and prints its steps a second.
+A worker gets ready and connects to SOCKET. For each line that it reads there, it measures itself
+and answers with its steps a second.
 """
 
 import os
+import socket
 import sys
-import threading
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
-JOB, HOW, FOLDER, CORES, WORKERS = sys.argv[1:]
-WARM_UP, SECONDS = 0.3, 1.0
+JOB, HOW, SOCKET, CORES, WORKERS = sys.argv[1:]
+WARM_UP, SECONDS = 0.2, 0.5
 
 
 def select_through_opencl():
@@ -63,15 +64,52 @@ def training(batches):
     return step
 
 
-def torch_step():
+def tensor_operations():
     import torch
 
-    def augmented(data=torch.randn(256, 1024)):  # noqa: B008
-        for _ in range(5):
-            data = (data * 0.9 + 0.1).tanh()
-        return data
+    data = torch.randn(256, 1024)
 
-    return training(augmented)
+    def augmented():
+        values = data
+        for _ in range(5):
+            values = (values * 0.9 + 0.1).tanh()
+        return values
+
+    return augmented
+
+
+def torch_step():
+    return training(tensor_operations())
+
+
+def numba_loop():
+    import numba
+    import numpy
+
+    @numba.njit(parallel=True)
+    def total(values):
+        result = 0.0
+        for i in numba.prange(values.size):
+            result += numpy.tanh(values[i])
+        return result
+
+    ones = numpy.ones(1 << 16)
+    return lambda: total(ones)
+
+
+def joblib_fits():
+    from joblib import Parallel, delayed
+
+    def fit(seed):
+        import numpy
+        from sklearn.ensemble import HistGradientBoostingRegressor
+
+        data = numpy.random.default_rng(seed).random((2000, 10))
+        HistGradientBoostingRegressor(max_iter=10).fit(data, data.sum(axis=1))
+
+    # The workers must outlast the other routes' turns.
+    parallel = Parallel(n_jobs=-1, idle_worker_timeout=3600)
+    return lambda: parallel(delayed(fit)(seed) for seed in range(16))
 
 
 def data_loader():
@@ -93,11 +131,16 @@ def data_loader():
 
 JOBS = {
     "numpy": numpy_products,
-    "step": torch_step,
-    "thread": torch_step,
-    "loader": data_loader,
     "pocl": pocl_kernel,
+    "step": torch_step,
+    "loader": data_loader,
+    "request": tensor_operations,  # They run on a second thread, as in a server.
+    "count": tensor_operations,  # The program asks for a thread for each of the machine's CPUs.
+    "tensors": tensor_operations,
+    "numba": numba_loop,
+    "joblib": joblib_fits,
 }
+MODULES = {"numpy": "numpy", "pocl": "pyopencl", "numba": "numba", "joblib": "joblib"}
 
 
 def rate(step, seconds):
@@ -108,35 +151,48 @@ def rate(step, seconds):
     return steps / took
 
 
-def measure(step):
+def serve(step):
     step()
-    Path(FOLDER, f"ready-{os.getpid()}").touch()
-    open(Path(FOLDER, "go")).close()
-    rate(step, WARM_UP)
-    os.write(1, b"%f\n" % rate(step, SECONDS))
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(SOCKET)
+        for _ in connection.makefile():
+            rate(step, WARM_UP)
+            connection.sendall(b"%f\n" % rate(step, SECONDS))
+
+
+def select_gpu():
+    if torch := sys.modules.get("torch"):
+        torch.cuda.set_device(0)
+    else:
+        select_through_opencl()
 
 
 def work():
     import topomap
 
+    requests = ThreadPoolExecutor(1)
+
+    def call(function, *arguments):
+        if JOB == "request":
+            return requests.submit(function, *arguments).result()
+        return function(*arguments)
+
     if HOW == "before":
         topomap.pin(cores_per_worker=int(CORES))
     step = JOBS[JOB]()
     if HOW in ("after", "select") and JOB != "loader":
-        step()
+        call(step)
     if HOW == "after":
         topomap.pin(cores_per_worker=int(CORES))
-    elif HOW == "select" and JOB in ("numpy", "pocl"):
-        select_through_opencl()
-    if JOB == "thread":
-        (thread := threading.Thread(target=measure, args=[step])).start()
-        thread.join()
-    else:
-        measure(step)
+    elif HOW == "select":
+        select_gpu()
+    if JOB == "count":
+        sys.modules["torch"].set_num_threads(os.cpu_count())
+    call(serve, step)
 
 
 if __name__ == "__mp_main__":  # A pool's worker runs a script's imports before it is pinned.
-    __import__({"numpy": "numpy", "pocl": "pyopencl"}.get(JOB, "torch"))
+    __import__(MODULES.get(JOB, "torch"))
 elif HOW == "pool":
     from topomap import WorkerPool
 

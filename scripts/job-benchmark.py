@@ -1,133 +1,224 @@
 #!/usr/bin/env python3
-"""Measures real jobs under each way of pinning them, and prints a Markdown table.
+"""Measures real jobs under each way of pinning them, and prints Markdown tables.
 
 usage: .venv/bin/python scripts/job-benchmark.py [--rounds N] [JOB...]
 
-One worker gets a quarter of the cores, and each route is set against the same cores given by
-taskset before the program starts. In the job "four", four ranks of "step" fill the machine, and are
-set against the same ranks unpinned. Jobs and routes that this host cannot run are left out.
+Each route is set against the same job unpinned and, where the job is narrowed, against the same
+cores given by taskset before the program starts. Jobs that this host cannot run are left out.
+Those under a CPU quota make a cgroup, which needs root.
 
-In each round, the arms start together and wait. They are then measured one at a time, in the order
-that `topomap trial` uses, and its statistics give the intervals.
+A job's routes all start together, and wait. They are then measured one at a time, round after
+round, in the order that `topomap trial` uses. Its statistics give the intervals.
 """
 
 import argparse
 import contextlib
 import importlib.util
 import os
-import signal
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 import topomap
 from topomap.processes.paired import Comparison, order
+from topomap.sysfs.cgroup import read_hierarchies
+from topomap.sysfs.files import Files
+from topomap.sysfs.tree import LiveRoot
 
-RUN = [str(Path(sys.executable).with_name("topomap")), "run"]
-PROGRAM = [sys.executable, str(Path(__file__).with_name("benchmark-jobs.py"))]
+RUN = [sys.executable, "-m", "topomap", "run"]
+PROGRAM = str(Path(__file__).with_name("benchmark-jobs.py"))
+CPU_CGROUPS = read_hierarchies(Files(LiveRoot())).get("cpu")
 MACHINE = topomap.load()
 USABLE = sum(bool(core & MACHINE.allowed_cpus) for core in MACHINE.cores)
-CORES = max(USABLE // 4, 1)
-COUNT = ["--cores-per-worker", str(CORES)]
+HALF, QUARTER = max(USABLE // 2, 1), max(USABLE // 4, 1)
+REFERENCES = ("`taskset`", "unpinned")
 
 
-def runnable() -> list[str]:
-    jobs = ["numpy"]
-    if importlib.util.find_spec("torch"):
-        jobs += ["step", "thread", "loader", *["four"] * (USABLE >= 4)]
-    return jobs + ["pocl"] * any(device.kind == "cpu" for device in MACHINE.devices)
+class Route(NamedTuple):
+    before: Sequence[str] = ()  # the words that stand before Python
+    how: str = "nothing"  # what the program itself does about pinning
+    starts_workers: bool = False  # Otherwise the benchmark starts each rank, as a launcher would.
+    python_options: Sequence[str] = ()
 
 
-def arms(workers: int) -> dict[str, tuple[list[str], str]]:
-    """What stands before the program, and what that does itself. The first is the reference."""
-    cpus = topomap.plan(MACHINE, 1, cores_per_worker=CORES)[0].cpus
-    found = {"taskset": (["taskset", "-c", str(cpus)], "nothing")} if workers == 1 else {}
-    found["unpinned"] = [], "nothing"
-    found["`run`"] = [*RUN, *COUNT, "--"], "nothing"
-    found["`run --workers`"] = [*RUN, "--workers", str(workers), *COUNT, "--"], "nothing"
+class Job(NamedTuple):
+    program: str  # its name in benchmark-jobs.py
+    needs: str  # a module
+    routes: dict[str, Route]
+    cores: int = USABLE  # for each worker
+    workers: int = 1
+    quota: int | None = None
+
+
+def narrowed(program: str, needs: str, cores: int, workers: int = 1) -> Job:
+    """A job whose workers get a part of the machine, by every route."""
+    count = ["--cores-per-worker", str(cores)]
+    routes = {"unpinned": Route()}
+    if workers == 1:
+        cpus = topomap.plan(MACHINE, 1, cores_per_worker=cores)[0].cpus
+        routes["`taskset`"] = Route(["taskset", "-c", str(cpus)])
+    routes["`run`"] = Route([*RUN, *count, "--"])
+    several = [*RUN, "--workers", str(workers), *count, "--"]
+    routes["`run --workers`"] = Route(several, starts_workers=True)
     if MACHINE.gpus:
-        found["`run --follow`"] = [*RUN, "--follow", *COUNT * (workers == 1), "--"], "select"
-    found["`pin()` before imports"] = [], "before"
-    found["`pin()` after them"] = [], "after"
-    found["`WorkerPool`"] = [], "pool"
-    return found
+        routes["`run --follow`"] = Route([*RUN, "--follow", *count, "--"], "select")
+    routes["`pin()` before the imports"] = Route(how="before")
+    routes["`pin()` after them"] = Route(how="after")
+    routes["`WorkerPool`"] = Route(how="pool", starts_workers=True)
+    return Job(program, needs, routes, cores, workers)
+
+
+def whole(program: str, needs: str, quota: int | None = None, ranks: int = 1) -> Job:
+    """A job under `run` with no option. Several ranks are started by torchrun, inside `run`."""
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    plain = Route(starts_workers=True, python_options=torchrun if ranks > 1 else ())
+    routes = {"unpinned": plain, "`run`": plain._replace(before=[*RUN, "--"])}
+    return Job(program, needs, routes, workers=ranks, quota=quota)
+
+
+def runnable_jobs() -> dict[str, Job]:
+    jobs = {
+        "numpy": narrowed("numpy", "numpy", QUARTER),
+        "step": narrowed("step", "torch", QUARTER),
+        "loader": narrowed("loader", "torch", QUARTER),
+        "request": narrowed("request", "torch", HALF),
+        "count": narrowed("count", "torch", HALF),
+        "numba": narrowed("numba", "numba", HALF),
+        "joblib": whole("joblib", "sklearn"),
+    }
+    if any(device.kind == "cpu" for device in MACHINE.devices):
+        jobs["pocl"] = narrowed("pocl", "pyopencl", QUARTER)
+    if USABLE >= 4:
+        jobs["four"] = narrowed("step", "torch", QUARTER, workers=4)
+    if CPU_CGROUPS and os.access(f"/{CPU_CGROUPS.mount.path}", os.W_OK):
+        jobs["quota-step"] = whole("step", "torch", QUARTER)
+        jobs["quota-joblib"] = whole("joblib", "sklearn", QUARTER)
+        jobs["quota-torchrun"] = whole("tensors", "torch", QUARTER, ranks=4)
+    return {name: job for name, job in jobs.items() if importlib.util.find_spec(job.needs)}
+
+
+@contextlib.contextmanager
+def under_quota(cpus: int, name: str) -> Iterator[list[str]]:
+    """Makes a cgroup, and yields the words that start a command in it."""
+    group, period = Path("/", CPU_CGROUPS.mount.path, name), 100_000
+    group.mkdir()
+    try:
+        if CPU_CGROUPS.mount.kind == "cgroup2":
+            (group.parent / "cgroup.subtree_control").write_text("+cpu")
+            (group / "cpu.max").write_text(f"{cpus * period} {period}")
+        else:
+            (group / "cpu.cfs_period_us").write_text(str(period))
+            (group / "cpu.cfs_quota_us").write_text(str(cpus * period))
+        yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
+    finally:
+        with contextlib.suppress(OSError):  # A process may be slow to end.
+            group.rmdir()
 
 
 class Arm:
-    """One arm's processes, for one round."""
+    """The processes of one job, by one route."""
 
-    def __init__(self, job: str, workers: int, before: list[str], how: str, folder: Path) -> None:
-        self.folder, self.workers = folder, workers
-        os.mkfifo(folder / "go")
-        command = [*before, *PROGRAM, job, how, str(folder), str(CORES), str(workers)]
-        is_ranks = workers > 1 and how != "pool" and "--workers" not in before
-        ranks = [{"LOCAL_RANK": str(n), "LOCAL_WORLD_SIZE": str(workers)} for n in range(workers)]
-        self.processes = [
-            subprocess.Popen(command, env=os.environ | env, stdout=-1, start_new_session=True)
-            for env in (ranks if is_ranks else [{}])
-        ]
+    def __init__(self, job: Job, route: Route, stack: contextlib.ExitStack) -> None:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="topomap-")))
+        self.listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        self.listener.bind(address := str(folder / "socket"))
+        self.listener.listen()
+        self.listener.settimeout(1)
+        self.size, self.workers, self.processes = job.workers, [], []
+        cgroup = stack.enter_context(under_quota(job.quota, folder.name)) if job.quota else []
+        python = [sys.executable, *route.python_options]
+        program = [PROGRAM, job.program, route.how, address, str(job.cores), str(job.workers)]
+        environments = [{}]
+        if job.workers > 1 and not route.starts_workers:
+            size = {"LOCAL_WORLD_SIZE": str(job.workers)}
+            environments = [{"LOCAL_RANK": str(rank), **size} for rank in range(job.workers)]
+        stack.callback(self.end)
+        for env in environments:
+            command = [*cgroup, *route.before, *python, *program]
+            self.processes.append(psutil.Popen(command, env=os.environ | env))
 
     def wait_until_ready(self) -> None:
-        while len(list(self.folder.glob("ready-*"))) < self.workers:
-            if failed := [each.args for each in self.processes if each.poll() is not None]:
-                sys.exit(f"failed: {failed[0]}")
-            time.sleep(0.05)
+        while len(self.workers) < self.size:
+            for process in self.processes:
+                if process.poll() is not None:
+                    raise subprocess.CalledProcessError(process.returncode, process.args)
+            with contextlib.suppress(TimeoutError):
+                self.workers.append(self.listener.accept()[0].makefile("rw"))
 
     def measure(self) -> float:
         """The steps a second of all its workers together."""
-        each = self.workers // len(self.processes)
-        with open(self.folder / "go", "w"):
-            return sum(float(p.stdout.readline()) for p in self.processes for _ in range(each))
+        for worker in self.workers:
+            print(file=worker, flush=True)
+        return sum(float(worker.readline()) for worker in self.workers)
 
     def end(self) -> None:
+        family = []
         for process in self.processes:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                family += [process, *process.children(recursive=True)]
+        for process in family:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(family, timeout=1)
 
 
-def one_round(job: str, workers: int, number: int) -> list[float]:
+def measure(job: Job, rounds: int) -> dict[str, list[float]]:
+    """Each route's steps a second, round by round."""
+    names = list(job.routes)
+    rates: dict[str, list[float]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        started = []
-        for before, how in arms(workers).values():
-            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-            started.append(Arm(job, workers, before, how, folder))
-            stack.callback(started[-1].end)
-        for arm in started:
+        arms = [Arm(job, route, stack) for route in job.routes.values()]
+        for arm in arms:
             arm.wait_until_ready()
-        time.sleep(0.3)  # for the last threads to stop spinning
-        rates = {}
-        for index in order(len(started), number):
-            rates[index] = started[index].measure()
-            started[index].end()
-        return [rates[index] for index in range(len(started))]
+        for number in range(rounds):
+            for index in order(len(arms), number):
+                rates[names[index]].append(arms[index].measure())
+    return rates
 
 
-def column(job: str, rounds: int) -> dict[str, str]:
-    workers = 4 if job == "four" else 1
-    by_round = [one_round("step" if job == "four" else job, workers, n) for n in range(rounds)]
-    (name, reference), *others = zip(arms(workers), zip(*by_round, strict=True), strict=True)
-    cells = {name: f"{statistics.median(reference):.4g}/s"}
-    for name, rates in others:
-        comparison = Comparison.of(rates, reference, False, len(others))
+def against(reference: str, rates: dict[str, list[float]]) -> dict[str, str]:
+    cells = {reference: f"{statistics.median(rates[reference]):.4g}/s"}
+    for name in rates.keys() - {reference}:
+        comparison = Comparison.of(rates[name], rates[reference], False, len(rates) - 1)
         low, high = comparison.interval
         cells[name] = f"{comparison.speedup:.2f} ({low:.2f}-{high:.2f})"
-    print(job, cells, file=sys.stderr)
     return cells
 
 
-if __name__ == "__main__":
+def print_table(reference: str, results: dict[str, dict[str, list[float]]]) -> None:
+    results = {job: rates for job, rates in results.items() if reference in rates}
+    if not results:
+        return
+    columns = [against(reference, rates) for rates in results.values()]
+    print(f"\n| Against {reference} |", " | ".join(results), "|")
+    print("|---" * (len(columns) + 1) + "|")
+    for route in dict.fromkeys(route for rates in results.values() for route in rates):
+        print(f"| {route} |", " | ".join(column.get(route, "") for column in columns), "|")
+
+
+def main() -> None:
+    jobs = runnable_jobs()
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--rounds", type=int, default=6, choices=range(2, 101), metavar="N")
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(runnable())}")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(jobs)}")
     args = parser.parse_args()
-    if unknown := set(args.jobs) - set(runnable()):
+    if unknown := set(args.jobs) - set(jobs):
         parser.error(f"this host cannot run {', '.join(unknown)}")
-    columns = {job: column(job, args.rounds) for job in args.jobs or runnable()}
-    print(f"{CORES} of {USABLE} cores a worker; {args.rounds} rounds\n")
-    print("| Route |", " | ".join(columns), "|\n" + "|---" * (len(columns) + 1) + "|")
-    for route in arms(1):
-        print(f"| {route} |", " | ".join(each.get(route, "") for each in columns.values()), "|")
+    results = {}
+    for name in args.jobs or jobs:
+        results[name] = measure(jobs[name], args.rounds)
+        print(name, results[name], file=sys.stderr, flush=True)
+    print(f"{USABLE} cores; {args.rounds} rounds")
+    for reference in REFERENCES:
+        print_table(reference, results)
+
+
+if __name__ == "__main__":
+    main()

@@ -18,7 +18,7 @@ HEAVY = {"pyopencl", "numpy", "networkx", "psutil", "pyudev", "rich", "subproces
 
 def test_it_binds_and_then_becomes_the_command(two_cores):
     cpu = max(two_cores.allowed_cpus)
-    script = "echo $$ $PPID $OMP_NUM_THREADS; awk '/^Cpus_allowed_list/ {print $2}' /proc/$$/status"
+    script = "echo $$ $PPID $TOPOMAP_THREADS; awk '/^Cpus_allowed_list/ {print $2}' /proc/$$/status"
     result = shell(TOPOMAP, "run", "--near", f"cpu:{cpu}", "--", "sh", "-c", script)
     _, parent, threads, cpus = result.stdout.split()
     assert (int(parent), threads, result.stderr) == (os.getpid(), "1", "")
@@ -219,7 +219,7 @@ def test_without_its_own_proc(inside, two_cores):
 
 
 def test_an_outer_thread_count_is_replaced_and_a_share_is_kept(two_cores):
-    show = ("sh", "-c", "echo $OMP_NUM_THREADS")
+    show = ("sh", "-c", "echo $TOPOMAP_THREADS")
     inner = (TOPOMAP, "run", "--workers", len(two_cores.allowed_cpus))
     assert set(shell(TOPOMAP, "run", "--near", "machine", *inner, *show).stdout.split()) == {"1"}
     second = {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}

@@ -1,42 +1,13 @@
 """Thread pools fit the mask: real NumPy, OpenMP and PoCL, on two CPUs with a built GPU each."""
 
-import json
-import sys
 import venv
 
 import pytest
 
-from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import ROOT, TOPOMAP
 
-START = """
-import ctypes, json, os, sys, threading, warnings
-import numpy, threadpoolctl, topomap
-team = ctypes.CDLL(os.environ["TEAM"]).team
-def blas():
-    return threadpoolctl.ThreadpoolController().select(user_api="blas").info()[0]["num_threads"]
-def counts(_=None):
-    return [blas(), team()]
-def say(*values):
-    print(json.dumps(values))
-def on_a_thread(function):
-    (thread := threading.Thread(target=function)).start()
-    thread.join()
-"""
 FOLLOW = (TOPOMAP, "run", "--follow", "--")
 BOTH, ONE = [2, 2], [1, 1]
-
-
-@pytest.fixture
-def run(tmp_path, drivers):
-    prefix = (*on_built(two_gpus(), tmp_path), "taskset", "-c", "0,1")
-
-    def run(code, *before, start=START, python=sys.executable, **env):
-        (script := tmp_path / "script.py").write_text(start + code)
-        env = {"TEAM": str(drivers / "libteam.so"), "PYTHONPATH": f"{ROOT}/tests/drivers"} | env
-        result = shell(*prefix, *before, python, script, env=env, timeout=900)
-        return json.loads(result.stdout), result.stderr
-
-    return run
 
 
 @pytest.mark.parametrize(
@@ -79,6 +50,71 @@ between = blas(); second.__exit__(None, None, None); say(between, counts())"""
     assert run(code)[0] == [1, BOTH]
 
 
+@pytest.mark.parametrize("first", ["all", "cpu:0"])
+def test_blocks_that_overlap_on_one_thread(run, first):
+    """As under asyncio, the first block ends while the second is open."""
+    code = f"""
+first, second = topomap.pinned({first!r}, memory="bind"), topomap.pinned("cpu:1", memory="bind")
+first.__enter__(); second.__enter__(); first.__exit__(None, None, None)
+between = counts(), topomap.current_binding().policy
+second.__exit__(None, None, None); say(between, counts(), topomap.current_binding().policy)"""
+    assert run(code, one_node=True)[0] == [[ONE, "bind"], BOTH, None]
+
+
+def test_blocks_of_one_thread_that_overlap(run):
+    code = """
+first, second = (topomap.pinned(cpu, thread=True, rebind=True) for cpu in ("cpu:0", "cpu:1"))
+first.__enter__(); second.__enter__(); first.__exit__(None, None, None)
+between = mask(), team()
+second.__exit__(None, None, None); say(between, mask(), team())"""
+    assert run(code)[0] == [[[1], 1], [0, 1], 2]
+
+
+def test_a_pin_inside_a_block_ends_with_the_block(run):
+    code = """
+before = dict(os.environ)
+with topomap.pinned("all"): topomap.pin(rank=0, size=4, memory="bind"); within = counts()
+say(within, counts(), topomap.current_binding().policy, dict(os.environ) == before)"""
+    assert run(code, one_node=True)[0] == [ONE, BOTH, None, True]
+
+
+@pytest.mark.parametrize(("env", "after"), [({}, BOTH), ({"OMP_NUM_THREADS": "1"}, ONE)])
+def test_a_library_that_loads_inside_a_block_grows_afterwards(run, env, after):
+    code = "import os, topomap\nwith topomap.pinned('gpu:0'):\n"
+    code += "    exec(open(os.environ['START']).read()); within = counts()\nsay(within, counts())"
+    assert run(code, start="", **env)[0] == [ONE, after]
+
+
+def test_a_count_from_before_a_block_comes_back_whatever_it_was(run):
+    code = """
+for count in (1, 3):
+    threadpoolctl.threadpool_limits(count, "openmp")
+    with topomap.pinned("gpu:0"): pass
+    assert team() == count
+say()"""
+    assert run(code) == ([], "")
+
+
+UNDER_A_QUOTA = {  # what stands before Python; the program
+    "pin() after the imports": ((), "topomap.pin('all')"),
+    "pin() with no GPU": (("env", "ROCR_VISIBLE_DEVICES="), "topomap.pin()"),
+    "pin() under run": ((TOPOMAP, "run", "--near", "all", "--"), "topomap.pin()"),
+    "a follower": (FOLLOW, "import torch; torch.cuda.set_device(0); torch.cuda.set_device(1)"),
+}
+
+
+@pytest.mark.parametrize(("before", "code"), UNDER_A_QUOTA.values(), ids=UNDER_A_QUOTA)
+def test_a_quota_lowers_the_pools_though_the_mask_stays(run, before, code):
+    assert run(f"{code}; say(mask(), counts())", *before, quota=1)[0] == [[0, 1], ONE]
+
+
+def test_a_rank_that_pins_before_its_imports_gets_its_part_of_a_quota(run):
+    code = "import os, topomap; topomap.pin('all'); exec(open(os.environ['START']).read())"
+    rank = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    rank["OMPI_MCA_orte_bound_at_launch"] = "1"
+    assert run(f"{code}; say(mask(), counts())", start="", quota=1, **rank)[0] == [[0, 1], ONE]
+
+
 def test_other_threads_can_still_set_limits(run):
     code = (
         "topomap.pin('gpu:0'); on_a_thread(lambda: threadpoolctl.threadpool_limits(2)); say(blas())"
@@ -95,8 +131,8 @@ def test_the_users_variable_stays_with_a_warning(run, name, left):
 
 
 def test_a_count_that_run_exported_is_not_the_users(run):
-    code = "before = os.environ['OMP_NUM_THREADS']; topomap.pin('cpu:0'); say(before, counts())"
-    assert run(code, TOPOMAP, "run", "--near", "all", "--") == (["2", ONE], "")
+    code = "before = os.environ['MKL_NUM_THREADS']; topomap.pin('cpu:0'); say(before, counts())"
+    assert run(code, TOPOMAP, "run", "--near", "all", "--", quota=1) == (["1", ONE], "")
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -133,22 +169,6 @@ def test_under_follow_only_a_count_from_before_the_job_is_the_users(run):
     assert run(SELECT, *FOLLOW, "env", "OMP_NUM_THREADS=2") == ([ONE, "1"], "")
     found, warnings = run(SELECT, *FOLLOW, OMP_NUM_THREADS="2")
     assert found == [BOTH, "2"] and "OMP_NUM_THREADS='2' is more threads" in warnings
-
-
-@pytest.mark.parametrize(
-    ("steps", "warns"),
-    [
-        ("select(); count(2)", True),
-        ("select(); count(1)", False),
-        ("count(2); select()", False),
-        ("select(); torch.cuda.set_device(0); count(3)", False),
-    ],
-    ids=["too many", "enough", "before selecting", "with all the job's cores"],
-)
-def test_a_follower_that_outgrows_its_share_is_warned(run, steps, warns):
-    code = "import torch; count = torch.set_num_threads; select = lambda: torch.cuda.set_device(1)"
-    warnings = run(f"{code}\n{steps}; say()", *FOLLOW)[1]
-    assert ("gave PyTorch" in warnings) is bool(warnings) is warns
 
 
 @pytest.mark.parametrize("own", ["", "__version__ = '3.6.0'"], ids=["none", "an old one"])
@@ -219,14 +239,40 @@ print(counts())"""
 
 
 @pytest.mark.large
-def test_torch_compile_passes_through_the_hook(run):
-    code = """
-@torch.compile(backend="eager")
-def step(x):
-    torch.set_num_threads(2)
-    return x + 1
-print(int(step(torch.ones(1))))"""
-    assert run(code, *FOLLOW, start=TORCH, PYTHONPATH="")[0] == 2
+def test_a_pin_inside_a_block_leaves_real_pytorch_as_it_was(run):
+    code = 'with topomap.pinned("all"): topomap.pin("gpu:0")\nprint([counts(), on_a_thread()])'
+    assert run(code, start=TORCH, PYTHONPATH="") == ([[2], [2]], "")
+
+
+@pytest.mark.large
+def test_real_pytorch_grows_after_the_block_in_which_it_loaded(run):
+    code = f"import topomap\nwith topomap.pinned('gpu:0'): exec({TORCH!r}); within = counts()\n"
+    assert run(code + "print([within, counts()])", start="", PYTHONPATH="") == ([[1], [2]], "")
+
+
+@pytest.mark.large
+def test_a_pool_after_importing_real_pytorch_is_silent(run):
+    code = "with topomap.WorkerPool(2, mp_context='fork') as pool: print(pool.broadcast(counts))"
+    assert run(code, start=TORCH, PYTHONPATH="") == ([[1], [1]], "")
+
+
+@pytest.mark.large
+def test_real_numba(run):
+    code = """import numba
+before = numba.get_num_threads()
+with topomap.pinned("gpu:0"): within = numba.get_num_threads()
+say(before, within, numba.get_num_threads())"""
+    assert run(code)[0] == [2, 1, 2]
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("quota", [None, 1])
+def test_real_joblib_keeps_its_own_limit_under_run(run, quota):
+    code = """from joblib import Parallel, delayed
+say(*Parallel(n_jobs=2)(delayed(os.getenv)("OPENBLAS_NUM_THREADS") for _ in "ab"),
+    *Parallel(n_jobs=2)(delayed(os.getenv)("OMP_NUM_THREADS") for _ in "ab"))"""
+    worker = (TOPOMAP, "run", "--near", "all", "--")
+    assert run(code, *worker, quota=quota)[0] == ["1"] * 4
 
 
 @pytest.mark.large
@@ -248,4 +294,4 @@ for _ in range(100):
     process.join()
 print(json.dumps(found))"""
     found, warnings = run(code, *FOLLOW, start=TORCH, PYTHONPATH="")
-    assert found == [[1]] * 100 and "start it by spawn" in warnings
+    assert found == [[1]] * 100 and not warnings

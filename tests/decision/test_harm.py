@@ -132,7 +132,7 @@ def test_a_steps_only_task_is_near_all_its_gpus():
     assert (str(task.placement.cpus), task.placement.fit) == ("0-31", "local")
     assert task.variables == {"TOPOMAP_DEVICE": "0000:13:00.0", "TOPOMAP_DEVICE_INDEX": "0"}
     assert str(one(machine, isolate=True)[0].placement.cpus) == "0-15"
-    assert one(machine, near="gpu:7", before_start=True)[0].variables["OMP_NUM_THREADS"] == "16"
+    assert one(machine, near="gpu:7", before_start=True)[0].variables["TOPOMAP_THREADS"] == "16"
 
 
 @pytest.mark.parametrize(

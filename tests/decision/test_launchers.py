@@ -46,7 +46,7 @@ def test_a_rank_takes_its_share(share, variables):
     assert worker["env"] == {
         "TOPOMAP_DEVICE": "0000:34:00.0",
         "TOPOMAP_DEVICE_INDEX": "5",
-        "OMP_NUM_THREADS": "4",
+        "TOPOMAP_THREADS": "4",
         "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0",
         "SGLANG_AUTO_NUMA_BIND": "0",
         "HSA_OVERRIDE_CPU_AFFINITY_DEBUG": "0",
@@ -58,7 +58,7 @@ def test_a_rank_takes_its_share(share, variables):
 def test_without_a_launcher_it_is_near_all_the_visible_gpus(share, variables):
     worker = share(f"{variables} CUDA_VISIBLE_DEVICES=6,7")
     assert (worker["cpus"], worker["devices"]) == ("16-31", ["gpu:6", "gpu:7"])
-    assert "OMP_NUM_THREADS" not in worker["env"]
+    assert worker["env"].keys().isdisjoint({"OMP_NUM_THREADS", "TOPOMAP_THREADS"})
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_without_a_launcher_it_is_near_all_the_visible_gpus(share, variables):
 )
 def test_nothing_changes_without_a_certain_gpu(share, variables):
     worker = share(variables)
-    assert worker["reason"].startswith("not pinned") and not any(worker["env"].values())
+    assert worker["reason"].startswith("not pinned") and worker["env"].keys() <= {"TOPOMAP_THREADS"}
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,8 @@ def test_an_uncertain_rank_is_not_pinned_but_keeps_its_index(share, tmp_path):
     mixed = build(gpus=8).set("sys/bus/pci/devices/0000:13:00.0/device", "0x1eb8")
     worker = share(TORCHRUN, source=mixed.write(tmp_path / "m.tar.gz"))
     assert (worker["devices"], worker["cpus"]) == (["cuda:5"], "0-63")
-    assert worker["env"] == {"TOPOMAP_DEVICE_INDEX": "5"} and "uncertain" in worker["warnings"][0]
+    assert worker["env"] == {"TOPOMAP_DEVICE_INDEX": "5", "TOPOMAP_THREADS": "4"}
+    assert "uncertain" in worker["warnings"][0]
 
 
 @pytest.mark.parametrize("launcher", [SLURM, ""], ids=["srun", "ray"])

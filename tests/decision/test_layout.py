@@ -12,12 +12,12 @@ SERVER = build(threads_per_core=1, gpus=8, opencl=False)  # four cores for each 
 RANK = {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}
 BOUND = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPU_BIND_LIST": "0x3,0xc"}
 TASK = {"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
-JOB = Job(SERVER.load().cpus, ("gpu:0", "gpu:7"), DEFAULTS, None, {}, (), None)
+JOB = Job(SERVER.load().cpus, ("gpu:0", "gpu:7"), None, DEFAULTS, None, {}, (), None, {})
 
 # How a row starts; the variables and the request; and the first worker's CPUs, and whether it is
 # bound, shared, and given a thread count.
 ROWS = {
-    "The runtime's numbers": (RANK | {"CUDA_VISIBLE_DEVICES": "MIG-1"}, {}, "0-31"),
+    "The runtime's numbers": (RANK | {"CUDA_VISIBLE_DEVICES": "MIG-1"}, {}, "0-31 threads"),
     "topomap starts the workers": (RANK, {"role": "workers", "size": 2}, "0-7 bound threads"),
     "No launcher": ({"CUDA_VISIBLE_DEVICES": "6,7"}, {}, "16-31 bound"),
     "A Slurm step has one task": (TASK, {}, "0-31 bound"),
@@ -47,7 +47,7 @@ def test_each_row(number, row, monkeypatch):
     env, request, expected = ROWS[row]
     machine = SERVER.load(env=env, allowed_cpus="2-3" if env is BOUND else None)
     binding = decided(machine, before_start=True, **request).bindings[0]
-    placement, has_count = binding.placement, "OMP_NUM_THREADS" in binding.variables
+    placement, has_count = binding.placement, "TOPOMAP_THREADS" in binding.variables
     marks = {"bound": binding.binds, "shared": placement.shared, "threads": has_count}
     assert [str(placement.cpus), *(word for word in marks if marks[word])] == expected.split()
     # No earlier rule fits.

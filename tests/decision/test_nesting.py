@@ -163,12 +163,12 @@ def test_a_whole_jobs_placement_confines_nothing():
 
 
 def test_topomap_replaces_its_own_thread_count_and_keeps_the_users():
-    outer = shell().bind(near="numa:0", **RUN)
-    assert outer.env["OMP_NUM_THREADS"] == "16"
-    assert outer.decide(role="workers", **RUN).bindings[0].variables["OMP_NUM_THREADS"] == "4"
-    assert outer.rank(1, 8).bind().env["OMP_NUM_THREADS"] == "4"
-    assert "OMP_NUM_THREADS" not in outer.child().bind(smt=False, **RUN).env
-    assert outer.rank(1, 8).child(OMP_NUM_THREADS="3").bind(**RUN).env["OMP_NUM_THREADS"] == "3"
+    name, outer = "TOPOMAP_THREADS", shell().bind(near="numa:0", **RUN)
+    assert outer.env[name] == "16"
+    assert outer.decide(role="workers", **RUN).bindings[0].variables[name] == "4"
+    assert outer.rank(1, 8).bind().env[name] == "4"
+    assert name not in outer.child().bind(smt=False, **RUN).env
+    assert outer.rank(1, 8).child(**{name: "3"}).bind(**RUN).env[name] == "3"
 
 
 def test_a_shares_part_of_a_quota_is_what_is_divided():
@@ -229,8 +229,8 @@ def test_whole_situations(seed):
             assert placement.fit != "local" or placement.cpus <= near
             assert (placement.fit == "remote") == ("remote" in [w.code for w in rank.warnings])
             assert rank.child().bind().placement == placement
-            if "OMP_NUM_THREADS" in rank.env:
-                assert int(rank.env["OMP_NUM_THREADS"]) <= len(placement.cpus)
+            if "TOPOMAP_THREADS" in rank.env:
+                assert int(rank.env["TOPOMAP_THREADS"]) <= len(placement.cpus)
         if not limit and machine.catalog.visible and "SLURM" not in names[0]:
             assert [rank.placement.cpus for rank in ranks] == [
                 w.cpus for w in topomap.plan(machine, size)

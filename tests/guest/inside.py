@@ -155,6 +155,31 @@ def test_a_cgroup_cpuset_and_quota():
     assert found == [("0-3", "local", [0], 2), ("4-5", "remote", [0], 1)]
 
 
+POOL = """
+import json, os, topomap
+{before}
+import numpy, threadpoolctl
+{after}
+counts = [os.environ.get(f"{{name}}_NUM_THREADS") for name in ("OMP", "MKL")]
+print(json.dumps([threadpoolctl.threadpool_info()[0]["num_threads"], *counts]))
+"""
+
+
+def test_thread_counts_under_a_real_quota():
+    rank = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    with cgroup(cpu_max="400000 100000") as inside:
+
+        def pool(env=None, before="", after=""):
+            code = POOL.format(before=before, after=after)
+            return json.loads(shell(*inside, sys.executable, "-c", code, env=env).stdout)
+
+        assert pool(after="topomap.pin('gpu:1')") == [4, None, "4"]
+        assert pool(rank, before="topomap.pin()") == [2, "2", None]
+        show = ("sh", "-c", "echo $TOPOMAP_THREADS,$OMP_NUM_THREADS,$MKL_NUM_THREADS")
+        for flags, expected in (("--near gpu:1", "4,,4"), ("--near gpu:1 --slice", "2,2,")):
+            assert shell(*inside, TOPOMAP, "run", *flags.split(), *show).stdout.strip() == expected
+
+
 def test_the_floor():
     with cgroup(cpuset_cpus="0-9") as inside:
         cpus, _, _, warning = worker("--near", "gpu:1", prefix=inside)

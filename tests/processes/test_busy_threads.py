@@ -79,7 +79,8 @@ ROWS = {  # the job and the flags; then its CPUs, the status under --strict, and
     "naming a GPU is not naming CPUs": (BUSY_POOL, "--near gpu:0", STAYS),
     "a named CPU is obeyed": (BUSY_POOL, "--near cpu:0", WARNS),
     "so is a named node": (BUSY_POOL, "--near numa:0", WARNS),
-    "a pool at rest is moved": (RESTING_POOL + REST, "", WARNS),
+    "a pool at rest stays too": (RESTING_POOL + REST, "", STAYS),
+    "unless its CPU is named": (RESTING_POOL + REST, "--near cpu:0", WARNS),
     "busy threads need no library to stay": (BUSY_THREADS, "", STAYS),
     "nor to be warned of": (BUSY_THREADS, "--near cpu:0", WARNS),
     "idle threads are no pool": (IDLE_THREADS + REST, "", QUIET),
@@ -103,10 +104,10 @@ def test_what_becomes_of_a_job(pin, job, flags, expected):
 @pytest.mark.parametrize(
     ("env", "advice"),
     [
-        ({}, "under `topomap run`, or with OMP_NUM_THREADS=1"),
+        ({}, "restart it under `topomap run`, or move"),
         ({"OMP_NUM_THREADS": "1"}, None),
         ({"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "2"}, "with OPENBLAS_NUM_THREADS=1"),
-        ({"OMP_NUM_THREADS": "many"}, "or with OMP_NUM_THREADS=1"),
+        ({"OMP_NUM_THREADS": "many"}, "restart it under `topomap run`, or move"),
     ],
     ids=["none", "one that fits", "the library's own comes first", "no number"],
 )

@@ -3,7 +3,7 @@
 import _thread
 import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from topomap.discovery.source import THREAD_MASKS, current_cpus, process_cpus
 from topomap.model.cpuset import CpuSet
@@ -69,6 +69,22 @@ def bind_thread(cpus: CpuSet) -> CpuSet:
     _bound[_thread.get_native_id()] = actual = current_cpus()
     THREAD_MASKS[actual] = around
     return actual
+
+
+@contextlib.contextmanager
+def new_threads_on(cpus: CpuSet) -> Iterator[None]:
+    """Move the threads that start within the block to `cpus`, and keep the caller where it is.
+
+    This is for calls into OpenMP, which gives masks of its own to the threads that it meets.
+    """
+    known, own = thread_masks(os.getpid()), current_cpus()
+    try:
+        yield
+    finally:
+        wanted = dict.fromkeys(thread_masks(os.getpid()).keys() - known, cpus)
+        for thread, mask in (wanted | {_thread.get_native_id(): own}).items():
+            with contextlib.suppress(OSError):  # The thread may be gone.
+                os.sched_setaffinity(thread, mask)
 
 
 def thread_restorer() -> Callable[[], bool]:

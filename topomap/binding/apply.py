@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from topomap.binding import affinity, record
 from topomap.binding.memory import policy_restorer, set_memory_policy
+from topomap.decision.request import Binding
 from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import THREAD_MASKS, current_cpus
@@ -62,11 +63,11 @@ class Applier:
         if PLACEMENT in changes:
             record.update()
 
-    def pools(self, thread: bool = False) -> "Pools | None":
+    def pools(self, binding: Binding, is_block: bool) -> "Pools | None":
         # `run` needs no such import, since it becomes its command.
         from topomap.binding.thread_pools import Pools
 
-        return Pools(thread)
+        return Pools(binding, is_block)
 
     def save_masks(self) -> Callable[[], None]:
         """A function that puts every thread's present mask back."""

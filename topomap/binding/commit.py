@@ -15,13 +15,13 @@ from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
 from topomap.sysfs.process import openmp_libraries
 
 if TYPE_CHECKING:
-    from topomap.binding.thread_pools import Change
+    from topomap.binding.thread_pools import Pools
 
 # Masks and variables belong to the whole process, so one thread changes them at a time.
 lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lock._at_fork_reinit)
-_open: list["Commit"] = []  # the blocks that bind the whole process, oldest first
+_open: list["Commit"] = []  # the bindings that are yet to be undone or kept, oldest first
 _waiting: list[Callable[[], object]] = []
 
 
@@ -30,6 +30,7 @@ class Commit:
 
     `placement` is as the kernel has it, and `warnings` say what failed. With `strict`, a failure
     is raised instead, and the process is as it was. A process that is about to exec has no pools.
+    `is_block` says that the caller is not going to keep the binding.
     """
 
     def __init__(
@@ -38,24 +39,26 @@ class Commit:
         strict: bool = False,
         applier: Applier | None = None,
         has_pools: bool = True,
+        is_block: bool = False,
     ) -> None:
         self._applier = applier = applier or applying.APPLIER
         self.placement, self.warnings = binding.placement, Notices()
-        self._by = _thread.get_ident()
+        self._by, self._is_thread = _thread.get_ident(), binding.is_thread
         self._policy_set: str | None = None
-        self._resized: list[list[Change]] = []  # also those of older blocks that have ended
         with lock:
+            # These five put back what the binding changes. Each is empty if it changes nothing.
             names = () if binding.is_thread else (*binding.variables, *state.VARIABLES)
             self._env = {name: os.environ.get(name) for name in names}
             self._masks = applier.save_masks() if binding.binds and not binding.is_thread else None
             self._thread = applier.save_thread() if binding.binds and binding.is_thread else None
             self._policy = applier.save_policy() if binding.memory else None
-            self._is_open = True
-            if not binding.is_thread:
-                self.warnings.extend(self._overlaps())
-                _open.append(self)
+            self._pools: Pools | None = None
+            if has_pools and (binding.binds or binding.misleads):
+                self._pools = applier.pools(binding, is_block)
+            self.warnings.extend(self._overlaps())
+            _open.append(self)
             try:
-                self._apply(binding, has_pools)
+                self._apply(binding)
                 if strict:
                     raise_faults(self.warnings)
                 actual = binding.actual(self.placement)
@@ -82,14 +85,12 @@ class Commit:
                 )
                 return
 
-    def _apply(self, binding: Binding, has_pools: bool) -> None:
+    def _apply(self, binding: Binding) -> None:
         applier, notices = self._applier, self.warnings
         if binding.binds:
-            pools = applier.pools(binding.is_thread) if has_pools else None
             self.placement = applier.bind(self.placement, notices, binding.is_thread)
-            if pools and self.placement.applied:
-                narrows = bool(binding.unbound and binding.unbound.cpus - self.placement.cpus)
-                self._resized = [pools.fit(self.placement, narrows, binding.counts, notices)]
+        if self._pools:
+            self._pools.fit(binding.actual(self.placement), notices)
         if binding.memory and applier.set_policy(binding.memory, self.placement, notices):
             self._policy_set = binding.memory
         if binding.is_thread:
@@ -105,58 +106,78 @@ class Commit:
         applier.export(binding.state(self.placement, os.environ, os.getpid()))
 
     def keep(self) -> Self:
-        """The binding is for good."""
+        """Make the binding last, or within a block of the process, last until that ends."""
         with lock:
-            self._is_open = False
-            if self in _open:
-                _open.remove(self)
+            if self not in _open:
+                return self
+            _open.remove(self)
+            if not self._is_thread and (blocks := _process_blocks(_open)):
+                block = blocks[-1]
+                block._env = self._env | block._env
+                block._masks = block._masks or self._masks
+                block._pools = block._pools or self._pools
+                if block._by == self._by:
+                    block._policy = block._policy or self._policy
         return self
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        """Put back what this block found. Where a later block is still open, that will do so."""
         with lock:
-            if not self._is_open:
-                return
-            self._is_open = False
-            if self._policy:  # A policy belongs to this thread alone.
-                self._policy()
-            if self not in _open:  # It is a thread's binding.
-                # A block that has since moved the whole process will put this thread back here.
-                if self._thread and not self._thread():
-                    after_blocks(self._thread)
-                self._give_back(self._resized)
+            if self not in _open:
                 return
             later = _open[_open.index(self) + 1 :]
             _open.remove(self)
-            if later:  # Another thread's block is still open, and will put back what this found.
-                later[0]._env |= self._env
-                later[0]._masks = self._masks or later[0]._masks
-                later[0]._resized += (
-                    [c for c in each if not c.pool.per_thread] for each in self._resized
-                )
-                self._give_back([[c for c in each if c.pool.per_thread] for each in self._resized])
-                return
-            if self._masks:
-                self._masks()
-            self._give_back(self._resized)
-            self._applier.export(self._env)
-            while _waiting and not _open:
-                _waiting.pop()()
+            on_this_thread = [block for block in later if block._by == self._by]
+            self._end_policy(on_this_thread)
+            if self._is_thread:
+                self._end_thread_binding(on_this_thread)
+            else:
+                self._end_process_binding(_process_blocks(later))
 
-    @staticmethod
-    def _give_back(resized: "list[list[Change]]") -> None:
-        for changes in filter(None, resized):
-            from topomap.binding.thread_pools import give_back
+    def _end_policy(self, later: "list[Commit]") -> None:
+        if not self._policy:
+            return
+        if heir := next((block for block in later if block._policy), None):
+            heir._policy = self._policy
+        else:
+            self._policy()
 
-            give_back(changes)
+    def _end_thread_binding(self, later: "list[Commit]") -> None:
+        if heir := next((block for block in later if block._is_thread), None):
+            heir._thread, heir._pools = self._thread or heir._thread, self._pools or heir._pools
+            return
+        # A block that has since moved the whole process will put this thread back where it was.
+        if self._thread and not self._thread():
+            after_blocks(self._thread)
+        if self._pools:
+            self._pools.restore()
+
+    def _end_process_binding(self, later: "list[Commit]") -> None:
+        if later:
+            heir = later[0]
+            heir._env |= self._env
+            heir._masks, heir._pools = self._masks or heir._masks, self._pools or heir._pools
+            return
+        if self._masks:
+            self._masks()
+        self._applier.export(self._env)
+        if self._pools:
+            self._pools.restore()
+        while _waiting and not _process_blocks(_open):
+            _waiting.pop()()
+
+
+def _process_blocks(blocks: list[Commit]) -> list[Commit]:
+    return [block for block in blocks if not block._is_thread]
 
 
 def after_blocks(action: Callable[[], object]) -> None:
     """If a block is open, have this done once the last has ended and put back what it found."""
     with lock:
-        if _open and action not in _waiting:
+        if _process_blocks(_open) and action not in _waiting:
             _waiting.append(action)
 
 

@@ -86,15 +86,6 @@ class Follower:
             cause, way_out = "topomap sees none", "`topomap doctor` may say why"
         return partial(self._say_unpinned, f"{cause}; {way_out}")
 
-    def set_threads(self, count: int) -> None:
-        """The program gives PyTorch more threads than it has CPUs. The count is left to it."""
-        env = Environment(os.environ)
-        held = env.state.placement
-        if env.job and held and held.cpus < env.job.cpus and count > len(held.cpus):
-            what = f"the program gave PyTorch {count} threads on its {len(held.cpus)} CPU(s)"
-            way_out = "count len(os.sched_getaffinity(0)), or set it before selecting the GPU"
-            self._say(signed(f"{what}, which can be very slow: {way_out}"))
-
     def _say_unpinned(self, why: str) -> None:
         env = Environment(os.environ)
         # It may have called pin(), or have inherited a worker's share of the job's cores.

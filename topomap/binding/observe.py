@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -69,7 +70,8 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
             holders[0].cpus if holders and holders[0].cpus <= machine.source.cgroup_cpus else found
         )
         seen = Observation(machine.env, mask, found, os.getpid(), before_start)
-        return seen._replace(by_multiprocessing=_by_multiprocessing())
+        is_x86_64 = _recorded_on_x86(machine)
+        return seen._replace(by_multiprocessing=_by_multiprocessing(), is_x86_64=is_x86_64)
     # The process may have been bound since the machine was loaded.
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
     env = {name: value for name, value in machine.env.items() if name not in ours}
@@ -78,9 +80,17 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
     seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))
+    if sys.platform == "linux":
+        seen = seen._replace(is_x86_64=os.uname().machine == "x86_64")
     if "--memory" in env.get("TOPOMAP_OPTIONS", "").lower():
         seen = seen._replace(has_policy=policy_in_force() is not None)
     return _with_launcher(seen._replace(by_multiprocessing=_by_multiprocessing()), siblings)
+
+
+def _recorded_on_x86(machine: Machine) -> bool:
+    """Only x86 has these fields in /proc/cpuinfo. A recording without that file counts as x86."""
+    text = machine.source.files.about("other").get("proc/cpuinfo", str)
+    return not text or bool(re.search(r"^(vendor_id|cpu family|flags)\s*:", text, re.MULTILINE))
 
 
 def _by_multiprocessing() -> bool:

@@ -95,7 +95,7 @@ def claim(
     with (
         _only_claim(),
         picked_job(machine, request, notices, seconds, _say, strict=strict) as decision,
-        Commit(decision.bindings[0], strict) as commit,
+        Commit(decision.bindings[0], strict, is_block=True) as commit,
     ):
         warn(Notices(decision.warnings, commit.warnings), 4)
         yield commit.placement

@@ -71,7 +71,7 @@ def _pin(caller: str, device: Target | None, given: dict[str, Any]) -> tuple[Com
         is_plain = isinstance(device, str | None)
         near: Any = device if is_plain else selectors_for(machine, device) or None
         decision = prepare(machine, request._replace(near=near), notices, strict=strict)
-        commit = Commit(decision.bindings[0], strict)
+        commit = Commit(decision.bindings[0], strict, is_block=caller == "pinned")
     return commit, Notices(decision.warnings, commit.warnings)
 
 

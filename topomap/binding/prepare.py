@@ -74,7 +74,7 @@ def _policy_works(decision: Decision, warnings: Notices) -> bool:
 
 
 def _hook() -> Hook:
-    from topomap.binding.thread_pools import find_threadpoolctl
+    from topomap.binding.pool_controls import find_threadpoolctl
 
     return Hook(
         os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook"), find_threadpoolctl()

@@ -1,237 +1,246 @@
-"""Keeps the thread pools of loaded libraries within the mask.
+"""Fits the thread pools of loaded libraries to the mask, whenever topomap changes that.
 
 OpenMP, BLAS and PyTorch size their pools as they load, and their threads spin while they wait for
 each other. With more of those than CPUs, a program runs tens of times slower.
+
+There is one rule, for a pin and for the end of a `pinned()` block alike. A pool has the size that
+it would have without topomap if the present mask has room for that, and otherwise the placement's
+`threads`. Teams that cannot be resized are kept from spinning, by `parking.py`.
 """
 
 import _thread
 import os
-import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
 
-from topomap.decision.state import THREADPOOLCTL
+from topomap.binding import children
+from topomap.binding.affinity import new_threads_on
+from topomap.binding.pool_controls import (
+    Pool,
+    find_pools,
+    for_one_thread,
+    for_other_threads,
+    has_threadpoolctl,
+    pool_files,
+)
+from topomap.decision.request import Binding
+from topomap.discovery.source import THREAD_MASKS, current_cpus
+from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, listing
+from topomap.model.thread_libraries import GNU_OPENMP, LLVM_OPENMP, OMP_THREADS, thread_counts
 from topomap.placement.values import Placement
-from topomap.sysfs.process import is_forked, loaded_libraries, openmp_libraries
+from topomap.sysfs.process import loaded_libraries
 
-_LIBRARY = re.compile(r"/lib([gi]?omp5?[-.]|(scipy_)?openblas|mkl_rt|blis|flexiblas)[^/]*$")
-_OLDEST = (3, 7)  # Earlier releases of threadpoolctl can deadlock with dlopen.
-# The variables that size each kind of pool, before OMP_NUM_THREADS does.
-_VARIABLES = {
-    "openblas": ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS"),
-    "mkl": ("MKL_NUM_THREADS",),
-    "torch": ("MKL_NUM_THREADS",),
-    "blis": ("BLIS_NUM_THREADS",),
-}
-_WAY_OUT = "pin before the library loads, as `topomap run` does, or set OMP_NUM_THREADS"
+if TYPE_CHECKING:
+    from topomap.binding.parking import Runtime
+
+_UNLIMITED = sys.maxsize  # the size of a pool that would have taken whatever mask it found
 
 
-class Pool(NamedTuple):
-    name: str
-    kind: str  # a key of _VARIABLES, if it has variables of its own
-    file: str
-    get: Callable[[], int | None]
-    set: Callable[[int], object]
-    per_thread: bool  # Each thread that calls the library has a count of its own.
-    shortfall: str | None = None  # why setting the count does not reach all of the pool
-    is_threads_own: bool = False  # It is being fitted to the mask of the calling thread alone.
+class Room(NamedTuple):
+    """What a mask leaves for the pools."""
+
+    cpus: CpuSet
+    threads: int  # the size that a pool is lowered to
+    misleads: bool  # Peers or a quota make a thread for each CPU too many.
+    counts: Mapping[str, int]  # the variables whose counts stay as they are
+    is_ours: bool = True  # topomap gave this mask to the running program
 
     @property
-    def key(self) -> object:
-        return self.file, self.per_thread and _thread.get_ident()
+    def most(self) -> int:
+        """The largest pool that may stay as it is."""
+        return self.threads if self.misleads else len(self.cpus)
+
+    def stated_size(self, pool: Pool) -> int:
+        """The size that a variable gives the pool, or else 0."""
+        variable = pool.library.sized_by(self.counts)
+        return self.counts[variable] if variable else 0
+
+    def natural_size(self, pool: Pool) -> int:
+        """The size that the pool should have if its library were loaded now."""
+        return self.stated_size(pool) or (self.threads if pool.library.counts_cores else self.most)
 
 
-class Change(NamedTuple):
-    pool: Pool
-    before: int
-    after: int
-    original: int  # the count before topomap first lowered it
-    earlier: "Change | None"  # the change that this one followed
-    pid: int
+class _Change(NamedTuple):
+    """What topomap did to a pool. It stops counting once the program sets another size."""
 
-    @property
-    def holds(self) -> bool:
-        """False once the program has set a count, and in a forked child, where none may grow."""
-        return self.pid == os.getpid() and self.pool.get() == self.after
+    size: int
+    original: int  # the size that the pool would have without topomap
+    original_cpus: int  # how many CPUs it had at that size
+    pid: int  # In a forked child, a pool that grows again can deadlock.
 
 
-_latest: dict[object, Change] = {}
+class _Process:
+    """All that this module remembers."""
+
+    room: Room | None = None  # None until topomap first binds the whole process
+    known_files: frozenset[str] = frozenset()  # the pools that were loaded when `room` was set
+
+
+_thread_rooms: dict[CpuSet, Room] = {}  # for threads that are bound by themselves, by their mask
+_changes: dict[str, _Change] = {}  # by the pool's file
+_thread_changes = _thread._local()  # the same, for the counts that each thread keeps
+_gnu_runtimes: "dict[str, Runtime]" = {}
+
+
+def _after_fork() -> None:
+    for runtime in _gnu_runtimes.values():
+        runtime.after_fork()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Pools:
-    """The loaded pools. Make it before the mask changes, which may change their answers.
+    """The pools, for one binding. Make this before the mask changes, and call `fit` after.
 
-    With `thread`, only the calling thread's OpenMP count.
+    `is_block` says that the binding is going to be undone.
     """
 
-    def __init__(self, thread: bool = False) -> None:
-        libraries = openmp_libraries() if thread else loaded_libraries()
-        self._files = [file for file in libraries if _LIBRARY.search(file)]
-        self._unseen = self._files if self._files and not _threadpoolctl() else []
-        pools = filter(None, map(_for_one_thread, self._find())) if thread else self._find()
-        self._pools = [(pool, pool.get() or 0, self._ours(pool)) for pool in pools]
+    def __init__(self, binding: Binding, is_block: bool) -> None:
+        self._binding = binding
+        now = binding.unbound or binding.placement
+        self._before = Room(now.cpus, now.threads, False, thread_counts(os.environ), is_ours=False)
+        if _Process.room and _Process.room.is_ours and _Process.room.cpus == now.cpus:
+            self._before = _Process.room
+        self._files = pool_files(loaded_libraries())
+        # Some libraries count their CPUs at their first call, so they are asked before the move.
+        # LLVM's OpenMP also keeps that mask for all its threads, so it should see a lasting one.
+        is_lasting = not is_block and not binding.is_thread
+        self._asks_late = is_lasting and any(map(LLVM_OPENMP.is_file, self._files))
+        if not self._asks_late:
+            with new_threads_on(now.cpus):
+                for pool in find_pools(self._files):
+                    pool.get()
 
-    def _find(self) -> Iterator[Pool]:
-        torch = _torch_pool()
-        yield from filter(None, [torch])
-        if not self._files or self._unseen:
+    def fit(self, placement: Placement, notices: Notices) -> None:
+        """Fit the pools to the placement that the process, or the calling thread, now has."""
+        binding = self._binding
+        room = Room(placement.cpus, placement.threads, binding.misleads, binding.counts)
+        if binding.is_thread:
+            _thread_rooms[room.cpus] = room
+            _fit_calling_thread(self._before, self._files)
             return
-        import warnings
+        _fit_process(self._before, room, self._files, notices)
+        if self._asks_late:  # Pools that took their size from this mask may grow with a wider one.
+            _Process.known_files = frozenset()
 
-        with warnings.catch_warnings(action="ignore"):  # Its advice is not about the placement.
-            libraries = _threadpoolctl().ThreadpoolController().lib_controllers
-        for library in libraries:
-            kind, name = library.internal_api, os.path.basename(library.filepath)
-            per_thread = "openmp" in (kind, getattr(library, "threading_layer", None))
-            if torch and kind == "openmp":  # PyTorch's count is OpenMP's.
-                kind = "torch"
-            set_count = partial(_set_count, library)
-            yield Pool(name, kind, library.filepath, library.get_num_threads, set_count, per_thread)
-
-    @staticmethod
-    def _ours(pool: Pool) -> Change | None:
-        change = _latest.get(pool.key)
-        return change if change and change.holds else None
-
-    def fit(
-        self, placement: Placement, narrows: bool, counts: Mapping[str, int], notices: Notices
-    ) -> list[Change]:
-        """Lower the pools that are too large, and give back what now has room.
-
-        `counts` are the user's variables. A count that they set stays.
-        """
-        cpus, changes = len(placement.cpus), []
-        for pool, count, ours in self._pools:
-            original = ours.original if ours else count
-            wanted = original if original <= cpus else placement.threads
-            may_change = ours or (narrows and count > _users_count(pool.kind, counts))
-            if wanted == count or not may_change:
-                continue
-            _resize(pool, count, wanted)
-            changes.append(change := Change(pool, count, wanted, original, ours, os.getpid()))
-            _latest[pool.key] = change
-        left = [(each.pool.name, why) for each in changes if (why := _still_large(each, cpus))]
-        if narrows and self._unseen and "OMP_NUM_THREADS" not in counts:
-            names = listing([os.path.basename(file) for file in self._unseen], 2)
-            left.append((names, "threadpoolctl 3.7 or later is not installed; install it"))
-        for name, why in left[:1]:
-            message = (
-                f"the thread pool of {name} may be larger than the {cpus} CPU(s) that are left"
-            )
-            notices.add(
-                "pool-oversized", f"{message}, which can be very slow: {why}, or {_WAY_OUT}"
-            )
-        return changes
+    def restore(self) -> None:
+        """Fit the pools to the earlier mask, which has just been put back."""
+        files = pool_files(loaded_libraries())
+        if self._binding.is_thread:
+            _fit_calling_thread(self._before, files)
+        else:
+            _fit_process(_Process.room or self._before, self._before, files, Notices())
 
 
-def give_back(changes: list[Change]) -> None:
-    """Undo the changes of one binding."""
-    # All are looked at first, since setting PyTorch's count sets OpenMP's too.
-    for change in [change for change in changes if change.holds]:
-        _resize(change.pool, change.after, change.before)
-        _latest.pop(change.pool.key, None)
-        _latest.update({change.pool.key: change.earlier} if change.earlier else {})
+def _fit_process(before: Room, room: Room, files: Sequence[str], notices: Notices) -> None:
+    _Process.room = room
+    children.follow_move(before.cpus, room.cpus)
+    must_lower = room.misleads or not before.cpus <= room.cpus
+    with new_threads_on(room.cpus):
+        pools = find_pools(files)
+        if before.is_ours:
+            _note_loaded_under(before, pools)
+        _Process.known_files = frozenset(pool.file for pool in pools)
+        _resize(pools, before, must_lower)
+        for file in filter(LLVM_OPENMP.is_file, files):
+            _start_team(file)
+        gnu_files = filter(GNU_OPENMP.is_file, files)
+        spinning = [file for file in gnu_files if not _park(file, before.cpus, room.cpus)]
+    if others := for_other_threads(pools, files):
+        from topomap.binding.other_threads import on_other_threads
+
+        on_other_threads(partial(_fit_other_thread, others, before, must_lower))
+    if spinning:
+        _warn(notices, spinning, room, "a limit on threads or memory keeps topomap from calming it")
+    elif must_lower and files and not has_threadpoolctl() and OMP_THREADS not in room.counts:
+        _warn(notices, files, room, "threadpoolctl 3.7 or later is not installed")
 
 
-def _resize(pool: Pool, old: int, new: int) -> None:
-    """A count that each thread has is set for the main thread too, since the mask is."""
-
-    def on_main_thread() -> None:
-        now = pool.get() or 0
-        if now > new if new < old else now == old:
-            pool.set(new)
-
-    pool.set(new)
-    if pool.per_thread and not pool.is_threads_own and _thread.get_native_id() != os.getpid():
-        from topomap.binding.main_thread import soon
-
-        soon(on_main_thread)
+def _fit_calling_thread(before: Room, files: Sequence[str]) -> None:
+    room = _room_here() or before
+    must_lower = room.misleads or not before.cpus <= room.cpus
+    _resize(for_one_thread(find_pools(files), files), before, must_lower)
 
 
-def _users_count(kind: str, counts: Mapping[str, int]) -> int:
-    names = (*_VARIABLES.get(kind, ()), "OMP_NUM_THREADS")
-    return next((counts[name] for name in names if name in counts), 0)
+def _fit_other_thread(pools: Sequence[Pool], before: Room, must_lower: bool) -> None:
+    with new_threads_on(current_cpus()):
+        _resize(pools, before, must_lower)
 
 
-def _still_large(change: Change, cpus: int) -> str | None:
-    """Why a pool that was lowered may still be too large, and what would help."""
-    if change.before <= cpus:
-        return None
-    if change.pool.shortfall:
-        return change.pool.shortfall
-    if (change.pool.get() or 0) > cpus:
-        return "the library did not take a lower count; set one yourself"
-    return None
+def _room_here() -> Room | None:
+    """The calling thread's own room if it is bound by itself, or else the process's."""
+    mask = current_cpus()
+    return _thread_rooms.get(mask) if mask in THREAD_MASKS else _Process.room
 
 
-def _set_count(library: Any, count: int) -> None:
-    if library.internal_api == "mkl":  # threadpoolctl sets only the calling thread's count.
-        library.dynlib.MKL_Set_Num_Threads(count)
-    # MKL's count for one thread outranks the above, so none is set unless there is one already.
-    if library.get_num_threads() != count:
-        library.set_num_threads(count)
-    # Otherwise threadpoolctl would ignore the limits that the program sets on other threads.
-    getattr(library, "clear_controlling_thread", lambda: None)()
+def _changes_of(pool: Pool) -> dict[str, _Change]:
+    return vars(_thread_changes) if pool.per_thread else _changes
 
 
-def _for_one_thread(pool: Pool) -> Pool | None:
-    """None for a BLAS, whose count is the whole process's."""
-    if pool.kind not in ("openmp", "torch"):
-        return None
-    set_count = _set_torch_quietly if pool.file == "torch" else pool.set
-    return pool._replace(set=set_count, shortfall=None, is_threads_own=True)
+def _our_change(pool: Pool, size: int) -> _Change | None:
+    change = _changes_of(pool).get(pool.file)
+    return change if change and (change.size, change.pid) == (size, os.getpid()) else None
 
 
-def _torch_pool() -> Pool | None:
-    """Only PyTorch's own call reaches its built-in MKL, and the threads that start later."""
-    names = getattr(sys.modules.get("torch"), "__dict__", {})
-    if not {"get_num_threads", "set_num_threads"} <= names.keys():
-        return None
-    pool = Pool(
-        "PyTorch", "torch", "torch", names["get_num_threads"], names["set_num_threads"], True
-    )
-    # The hook of --follow notes which process imported PyTorch.
-    if not is_forked() or names.get("_topomap_importer") == os.getpid():
-        return pool
-    # set_num_threads starts threads at once, which can deadlock if the parent had used its pool.
-    why = "in a forked process only this thread's count can be lowered safely; start it by spawn"
-    return pool._replace(set=_set_torch_quietly, shortfall=why)
+def _note_loaded_under(room: Room, pools: Sequence[Pool]) -> None:
+    """Note the pools that are only as small as they are because they loaded during a pin."""
+    for pool in pools:
+        size = pool.get()
+        is_new = pool.file not in _Process.known_files and not _our_change(pool, size)
+        if is_new and not room.stated_size(pool) and size in (room.threads, len(room.cpus)):
+            _changes_of(pool)[pool.file] = _Change(size, _UNLIMITED, 0, os.getpid())
 
 
-def _set_torch_quietly(count: int) -> None:
-    """For the calling thread. These calls only store the number."""
+def _resize(pools: Sequence[Pool], before: Room, must_lower: bool) -> None:
+    """Apply the module's rule. Unless `must_lower`, only earlier changes are kept up to date."""
+    process_room = _Process.room or before
+    thread_room = _room_here() or before
+    # All sizes are read first, since setting PyTorch's count sets OpenMP's too.
+    for pool, size in [(pool, pool.get()) for pool in pools]:
+        room = thread_room if pool.per_thread else process_room
+        change = _our_change(pool, size)
+        if not change and must_lower and size > max(room.most, room.stated_size(pool)):
+            change = _Change(size, size, len(before.cpus), os.getpid())
+        if change:
+            wanted = _wanted_size(pool, change, room)
+            if wanted != size:
+                pool.set(wanted)
+            _changes_of(pool)[pool.file] = change._replace(size=pool.get())
+
+
+def _wanted_size(pool: Pool, change: _Change, room: Room) -> int:
+    if change.original == _UNLIMITED:
+        return room.natural_size(pool)
+    has_its_cpus_back = len(room.cpus) >= change.original_cpus and not room.misleads
+    return change.original if change.original <= room.most or has_its_cpus_back else room.threads
+
+
+def _start_team(file: str) -> None:
+    """Start the calling thread's team in LLVM's OpenMP, so that its threads can be moved now.
+
+    A thread that started later would take the mask that the library saw at its first call.
+    """
     import ctypes
 
-    for file in loaded_libraries():
-        if file.endswith("/libtorch_cpu.so"):
-            library = ctypes.CDLL(file)
-            for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
-                getattr(library, name, lambda count: None)(count)
+    ctypes.CDLL(file).GOMP_parallel(ctypes.CDLL(None).getpid, None, 0, 0)
 
 
-def find_threadpoolctl() -> str | None:
-    """Its file: the one that `--follow` named, perhaps in a zip file, or this environment's."""
-    spec = _threadpoolctl_spec()
-    return spec.origin if spec else None
+def _park(file: str, before: CpuSet, after: CpuSet) -> bool:
+    from topomap.binding.parking import Runtime
+
+    if file not in _gnu_runtimes:
+        _gnu_runtimes[file] = Runtime(file, loaded_under=before)
+    return _gnu_runtimes[file].narrow_to(after)
 
 
-def _threadpoolctl_spec() -> Any:
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
-
-    named = os.path.dirname(os.environ.get(THREADPOOLCTL, ""))
-    return (named and PathFinder.find_spec("threadpoolctl", [named])) or find_spec("threadpoolctl")
-
-
-@cache
-def _threadpoolctl() -> Any:
-    """The module, or None. It is loaded under another name, so a program never finds ours."""
-    if not (spec := _threadpoolctl_spec()):
-        return None
-    module = sys.modules["_topomap_threadpoolctl"] = type(sys)("_topomap_threadpoolctl")
-    exec(spec.loader.get_code(spec.name), vars(module))
-    version = tuple(map(int, re.findall(r"\d+", getattr(module, "__version__", ""))[:2]))
-    return module if version >= _OLDEST else None
+def _warn(notices: Notices, files: Sequence[str], room: Room, cause: str) -> None:
+    names = listing([os.path.basename(file) for file in files], 2)
+    notices.add(
+        "pool-oversized",
+        f"{names} may run more threads than the {len(room.cpus)} CPU(s) that are left, which can "
+        f"be very slow: {cause}; pin before the library loads, as `topomap run` does",
+    )

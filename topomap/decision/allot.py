@@ -1,11 +1,13 @@
 """Which cores: the placements that a layout gets from the planner."""
 
 from topomap.decision.situation import Layout, Situation
+from topomap.decision.threads import part_of_quota
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus
-from topomap.placement.planner import Planner, describe, threads_within_quota
+from topomap.placement.planner import Planner, describe
+from topomap.placement.quota import quota_part, within_quota
 from topomap.placement.values import Placement
 
 
@@ -18,15 +20,19 @@ def allot(case: Situation, layout: Layout, planner: Planner | None = None) -> li
 
     Situations with one scope and the same options can have one `planner`, and so share its work.
     """
-    placements, mask = _planned(case, layout, planner), case.scope.narrowed
-    if not mask or placements[0].cpus <= mask:
-        return placements
-    # Whatever narrowed the follower may know better, as vLLM does of a Xeon's fastest cores.
+    placements = _planned(case, layout, planner)
+    if (mask := case.scope.narrowed) and not placements[0].cpus <= mask:
+        placements = [_within_mask(case, layout, placements[0], mask)]
+    quota = part_of_quota(case, layout)
+    return [within_quota(case.machine, _with_rank(case, each), quota) for each in placements]
+
+
+def _within_mask(case: Situation, layout: Layout, planned: Placement, mask: CpuSet) -> Placement:
+    """Whatever narrowed a follower may know better, as vLLM does of a Xeon's fastest cores."""
     cpus = mask & CpuSet().union(*(gpu.cpus for gpu in layout.gpus)) or mask
     kept = _described(case, layout.gpus, cpus)
-    threads = threads_within_quota(case.machine, kept.threads, len(layout.workers) or 1)
     reason = f"{kept.reason}, within the mask that it was given"
-    return [kept._replace(rank=placements[0].rank, threads=threads, shared=True, reason=reason)]
+    return kept._replace(rank=planned.rank, shared=True, reason=reason)
 
 
 def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[Placement]:
@@ -37,7 +43,7 @@ def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[P
         return [unplanned._replace(rank=rank) for rank in ranks]
     planner = planner or planner_for(case)
     if not layout.workers:
-        return [_within_quota(case, _undivided(case, layout, planner), 1)]
+        return [_undivided(case, layout, planner)]
     count, widen = options["cores_per_worker"], bool(options["widen"])
     try:
         plan = planner.place(layout.workers, count=count, widen=widen, slices=layout.slices)
@@ -47,17 +53,16 @@ def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[P
         guessed = Layout(layout.gpus, layout.guess, [case.rank.rank], shared=True)
         return _planned(case, guessed, planner)
     if not layout.seats:
-        return [_within_quota(case, placement, len(plan)) for placement in plan]
+        return list(plan)
     own, size = [plan[seat] for seat in layout.seats], case.rank and case.rank.size
     placement = own[0]
-    has_empty_seats = size and size < len(plan)  # They take nothing of a quota.
-    if has_empty_seats or [layout.workers[seat] for seat in layout.seats] != [layout.gpus]:
+    if [layout.workers[seat] for seat in layout.seats] != [layout.gpus]:
         cpus = CpuSet().union(*(each.cpus for each in own))
         placement = _described(case, layout.gpus, cpus)._replace(rank=placement.rank)
     # With more GPUs than cores, the slices of ranks that are not in the plan overlap this one.
     is_crowded = len(layout.slices or ()) > len(planner.cores) and case.rank and size != len(plan)
     shared = layout.shared or bool(is_crowded) or any(each.shared for each in own)
-    return [_within_quota(case, placement._replace(shared=shared), len(plan))]
+    return [placement._replace(shared=shared)]
 
 
 def _described(case: Situation, gpus: Gpus, cpus: CpuSet) -> Placement:
@@ -92,31 +97,29 @@ def _near_part(case: Situation, gpus: Gpus, planner: Planner) -> CpuSet:
     return cpus
 
 
-def _within_quota(case: Situation, placement: Placement, planned: int) -> Placement:
-    """With its rank, and no more threads than its part of a quota. `planned` workers divide it."""
-    me, quota = case.rank, case.scope.threads
-    threads = threads_within_quota(case.machine, placement.threads, (me and me.size) or planned)
-    if quota:
-        threads = min(threads, quota // ((me.size or 1) if me else planned) or 1)
+def _with_rank(case: Situation, placement: Placement) -> Placement:
+    me = case.rank
     # A follower that no launcher has numbered goes by its GPU.
-    is_numbered = me and (me.size or case.request.role != "follower")
-    return placement._replace(
-        rank=me.rank if me and is_numbered else placement.rank, threads=threads
-    )
+    if me and (me.size or case.request.role != "follower"):
+        return placement._replace(rank=me.rank)
+    return placement
 
 
-def not_pinned(machine: Machine, mask: CpuSet, cause: str) -> Placement:
+def not_pinned(machine: Machine, mask: CpuSet, cause: str, quota: int | None = None) -> Placement:
+    """Describe a mask that stays. `quota` is the process's part of the quota, by default all."""
     placement = describe(machine, [()], [mask & machine.cpus])[0]
-    return placement._replace(reason=f"not pinned: {cause}")
+    placement = placement._replace(reason=f"not pinned: {cause}")
+    return within_quota(machine, placement, quota or quota_part(machine.cpu_quota, 1))
 
 
 def left_alone(case: Situation, layout: Layout, planned: Placement) -> Placement:
     """What is reported of a process that is not bound."""
     is_uncertain = case.named.doubt and not case.unreadable
     cpus = case.seen.mask if is_uncertain or case.unreadable else case.scope.cpus
-    placement = not_pinned(case.machine, cpus, str(layout.cause))._replace(rank=planned.rank)
-    if case.scope.threads:
-        placement = placement._replace(threads=min(placement.threads, case.scope.threads))
+    placement = not_pinned(case.machine, cpus, str(layout.cause), part_of_quota(case, layout))
+    placement = placement._replace(rank=planned.rank)
+    if len(layout.workers) > 1:  # Its fair number of threads is still its part of the plan.
+        placement = placement._replace(threads=min(placement.threads, planned.threads))
     if not is_uncertain:
         return placement
     # The worker keeps its runtime's number, though which GPU that is cannot be said.

@@ -20,18 +20,6 @@ FRAMEWORKS = {
     "SGLANG_SET_CPU_AFFINITY": False,
     "ACCELERATE_CPU_AFFINITY": False,
 }
-# The variables that size a library's thread pool. Those of PoCL are in the order that it reads.
-POCL_COUNTS = ("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT", "POCL_MAX_COMPUTE_UNITS")
-THREAD_COUNTS = (
-    "OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS",
-    "BLIS_NUM_THREADS", *POCL_COUNTS,
-)  # fmt: skip
-
-
-def thread_counts(env: Mapping[str, str]) -> dict[str, int]:
-    """Those that are set. Of a list such as "4,2", the first is the pool's."""
-    found = {name: re.match(r"\s*\+?([0-9]{1,9})", env.get(name, "")) for name in THREAD_COUNTS}
-    return {name: int(match[1]) for name, match in found.items() if match and int(match[1])}
 
 
 def openmp_binds(env: Mapping[str, str]) -> bool:
@@ -79,11 +67,6 @@ def conflicts(
             listed = _CPU_LISTS[name](env.get(name, ""))
             if own := next((cpus for cpus in workers if not listed <= cpus), None):
                 yield warning(name, f"lists CPUs {listed - own}, outside the worker's ({own})")
-    fewest = min(map(len, workers))
-    for name, count in thread_counts(env).items():
-        if count > fewest:
-            effect = f"is more threads than the worker has CPUs ({fewest})"
-            yield warning(name, effect, "lower or unset it")
     if env.get("POCL_AFFINITY", "").startswith("1"):
         yield warning("POCL_AFFINITY", "has PoCL bind its threads from CPU 0 up, whatever the mask")
     for name in FRAMEWORKS:

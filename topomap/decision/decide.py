@@ -5,10 +5,10 @@
 
 from collections.abc import Collection, Iterator, Sequence
 
-from topomap.decision import variables
+from topomap.decision import threads, variables
 from topomap.decision.allot import allot, left_alone, not_pinned
 from topomap.decision.checks import check
-from topomap.decision.conflicts import OPENMP_PLACES, conflicts, thread_counts
+from topomap.decision.conflicts import OPENMP_PLACES, conflicts
 from topomap.decision.defaults import VARIABLE
 from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
@@ -21,6 +21,7 @@ from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, Notices, PlanError
+from topomap.model.thread_libraries import thread_counts
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.values import Placement
 
@@ -94,9 +95,18 @@ def _kept(machine: Machine, before: State, seen: Observation, request: Request) 
     is_same = is_same and before.defaults == seen.env.get(VARIABLE, "")
     if not is_same or request._replace(memory=None) != Request():
         return None
-    binds = not seen.openmp_shrank
+    quota = before.holders[0].quota if before.holders else None
+    in_share = any(holder.is_share for holder in before.holders)
     return Binding(
-        held, seen.found, {}, binds, request.memory, None, before.holders, before.exported
+        placement=held,
+        found=seen.found,
+        variables={},
+        binds=not seen.openmp_shrank,
+        memory=request.memory,
+        enclosing=before.holders,
+        exported=before.exported,
+        quota=quota,
+        misleads=threads.mask_misleads(held, in_share, quota),
     )
 
 
@@ -128,29 +138,70 @@ def _bindings(
 
 
 def _binding(case: Situation, layout: Layout, placement: Placement, warnings: Notices) -> Binding:
-    env, found, memory = case.env, case.scope.found, case.policy
+    env = case.env
     placement, hiding = isolated(case, placement, warnings)
     announced = () if layout.cause else layout.announced
     changes = hiding | variables.device_variables(case, placement, announced)
     if is_disabled(env.variables):
-        placement, memory = placement._replace(reason="not pinned: TOPOMAP_DISABLE is set"), None
-    if layout.cause or is_disabled(env.variables):
-        return Binding(placement, found, changes, False, memory, None, env.state.holders, env.ours)
-    new = variables.library_variables(case, layout, placement, warnings)
-    settings, ours = variables.replaced(env.ours, variables.stale_names(case, placement), new)
-    changes |= variables.end_following(case) | settings | variables.lowered_counts(case, placement)
-    holder = _holder(case, layout, placement)
-    return Binding(placement, found, changes, True, memory, holder, case.scope.enclosing, ours)
+        return _disabled(case, layout, placement, changes)
+    quota, binds = threads.part_of_quota(case, layout), not layout.cause
+    misleads = threads.mask_misleads(placement, threads.is_one_of_several(case, layout), quota)
+    new = variables.library_variables(case, layout, placement, warnings) if binds else {}
+    sets_places = "OMP_PLACES" in new
+    new |= threads.count_variables(
+        case, layout, placement, misleads=misleads, sets_places=sets_places
+    )
+    new |= threads.command_line_count(case, layout, placement)
+    stale = variables.stale_names(case, placement) if binds else ()
+    settings, ours = variables.replaced(env.ours, stale, new)
+    changes |= settings
+    if binds:
+        changes |= variables.end_following(case)
+        changes |= threads.lowered_counts(case, placement, misleads)
+    return Binding(
+        placement=placement,
+        found=case.scope.found,
+        variables=changes,
+        binds=binds,
+        memory=case.policy,
+        holder=_holder(case, layout, placement, quota) if binds else None,
+        enclosing=case.scope.enclosing if binds else env.state.holders,
+        exported=ours,
+        quota=quota,
+        misleads=misleads,
+    )
 
 
-def _holder(case: Situation, layout: Layout, placement: Placement) -> Holder:
+def _disabled(
+    case: Situation, layout: Layout, placement: Placement, changes: variables.Changes
+) -> Binding:
+    """Under TOPOMAP_DISABLE, a worker gets only the variables that it needs in order to run."""
+    count = threads.command_line_count(case, layout, not_pinned(case.machine, case.seen.mask, ""))
+    return Binding(
+        placement=placement._replace(reason="not pinned: TOPOMAP_DISABLE is set"),
+        found=case.scope.found,
+        variables=changes | count,
+        binds=False,
+        enclosing=case.env.state.holders,
+        exported=case.env.ours | count,
+    )
+
+
+def _holder(case: Situation, layout: Layout, placement: Placement, quota: int | None) -> Holder:
     request, rank = case.request, case.rank and (case.rank.rank, case.rank.size)
     if request.role == "workers":
         rank = placement.rank, len(layout.workers)
     # A pin() within `run` or a claim divides this placement, and does not replace it.
     pinned_by = None if case.seen.before_start or request.picked else case.seen.pid
-    held = placement.cpus, placement.devices, placement.threads
-    return Holder(*held, is_share(case, layout), pinned_by, rank, request.rank is not None)
+    return Holder(
+        cpus=placement.cpus,
+        devices=placement.devices,
+        quota=quota,
+        is_share=is_share(case, layout),
+        pinned_by=pinned_by,
+        rank=rank,
+        gave_rank=request.rank is not None,
+    )
 
 
 def _with_nics(case: Situation, bindings: list[Binding], warnings: Notices) -> list[Binding]:
@@ -196,7 +247,8 @@ def _conflicts(
     sets_places = "OMP_PLACES" in bindings[0].exported
     users = {k: v for k, v in env.users.items() if not (sets_places and k in OPENMP_PLACES)}
     placed = [each.placement.cpus for each in bindings if each.binds]
-    return conflicts(users, placed, left_on, sets_places)
+    yield from conflicts(users, placed, left_on, sets_places)
+    yield from threads.count_conflicts(users, bindings)
 
 
 def _shortfalls(seen: Observation, bindings: Sequence[Binding]) -> Iterator[Notice]:

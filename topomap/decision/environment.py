@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.conflicts import thread_counts
 from topomap.decision.state import read_job, read_state
 from topomap.model.cpuset import CpuSet
+from topomap.model.thread_libraries import thread_counts
 
 
 class Environment:

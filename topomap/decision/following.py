@@ -76,6 +76,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     return Job(
         cpus=cpus,
         gpus=tuple(gpus or (gpu.name for gpu in machine.catalog.visible)),
+        quota=binding.quota,
         options=with_defaults(options, "follow"),
         memory=request.memory,
         launcher=launcher_variables(seen.env) if is_rank else {},

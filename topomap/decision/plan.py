@@ -17,6 +17,7 @@ from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.planner import Planner, slice_owners, slices_of
+from topomap.placement.quota import quota_part, slices_fraction, within_quota
 from topomap.placement.values import Placement, Plan
 
 if TYPE_CHECKING:
@@ -97,9 +98,14 @@ def _place(machine: Machine, workers: int | None, options: Options, warnings: No
     assigned = assign_gpus(machine, devices, workers, options["gpus_per_worker"], options["map"])
     if options["slice"] and not owners:
         owners = slice_owners(machine, allowed, assigned)
-    first, *rest = Planner(machine, allowed, options).place(
+    placements = Planner(machine, allowed, options).place(
         assigned, count=options["cores_per_worker"], widen=widen, slices=owners
     )
+    fraction = 1.0
+    if owners:
+        fraction = slices_fraction(slice_owners(machine, machine.cpus, assigned), assigned)
+    part = quota_part(machine.cpu_quota, fraction / len(assigned))
+    first, *rest = (within_quota(machine, placement, part) for placement in placements)
     return Plan([first._replace(reason=f"{first.reason}; {reason}") if reason else first, *rest])
 
 

@@ -35,6 +35,7 @@ class Observation(NamedTuple):
     before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False
+    is_x86_64: bool = True
     has_policy: bool = False  # it has a memory policy; read only for a site's --memory
     by_multiprocessing: bool = False  # that module started it
     # The process that started this rank, where that can be seen.
@@ -89,6 +90,8 @@ class Binding(NamedTuple):
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     counts: Mapping[str, int] = {}  # the thread counts that the user set, by variable
     job_counts: Mapping[str, int] | None = None  # the same, as the followed job began
+    quota: int | None = None  # the threads that its part of a CPU quota allows
+    misleads: bool = False  # A thread for each CPU of its mask would be too many.
     had_policy: bool = False  # topomap has set a memory policy before
     is_job: bool = False  # it is a followed job as a whole
     is_thread: bool = False  # it is for the calling thread alone, and leaves no variables
@@ -136,5 +139,7 @@ class Decision(NamedTuple):
 
     def only_variables(self) -> "Decision":
         """For a system on which nothing can be bound."""
-        bindings = [each._replace(binds=False, memory=None) for each in self.bindings]
+        bindings = [
+            each._replace(binds=False, memory=None, misleads=False) for each in self.bindings
+        ]
         return self._replace(bindings=bindings)

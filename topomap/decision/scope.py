@@ -23,7 +23,7 @@ class Scope(NamedTuple):
     listed: Gpus = ()  # the devices to deal to workers, if not those of the options
     sliced: bool = False  # each GPU keeps to its slice
     has_isolated: bool = False  # any isolated CPUs among its own were asked for
-    threads: int | None = None  # its part of a CPU quota
+    quota: int | None = None  # the threads that its part of a CPU quota allows
     narrowed: CpuSet | None = None  # a mask within it that something else gave a follower
     share: Holder | None = None  # the share that it is
     enclosing: tuple[Holder, ...] = ()  # the placements that descendants may fall back on
@@ -62,6 +62,7 @@ def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Hol
         narrowed=(seen.found & cpus or seen.found) if is_narrowed else None,
         listed=tuple(map(machine.device, job.gpus)),
         has_isolated=True,
+        quota=job.quota,
         enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
     )
 
@@ -100,7 +101,7 @@ def _in_share(machine: Machine, scope: Scope, share: Holder, request: Request) -
         gpus=gpus,
         listed=scope.listed or tuple(gpu for gpu in gpus if is_dealt and gpu.visible),
         has_isolated=True,  # The share has isolated CPUs only if its holder asked for them.
-        threads=share.threads if machine.cpu_quota else None,
+        quota=share.quota,
         share=share,
     )
 

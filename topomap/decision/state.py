@@ -33,7 +33,7 @@ class Holder(NamedTuple):
 
     cpus: CpuSet
     devices: tuple[str, ...]
-    threads: int
+    quota: int | None  # the threads that its part of a CPU quota allows
     is_share: bool  # one of several workers' placements, or a slice: descendants stay within it
     pinned_by: int | None = None  # the process whose next pin() replaces it
     rank: tuple[int, int | None] | None = None  # with the size, if that is known
@@ -46,6 +46,7 @@ class Job(NamedTuple):
 
     cpus: CpuSet
     gpus: tuple[str, ...]
+    quota: int | None  # the threads that its part of a CPU quota allows
     options: Options  # for its workers
     memory: str | None
     launcher: Mapping[str, str]  # the variables of launchers of which the whole job is one rank

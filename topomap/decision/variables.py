@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from topomap.decision.conflicts import (
     FRAMEWORKS,
     OPENMP_PLACES,
-    POCL_COUNTS,
     SGLANG_NUMA,
     openmp_variables,
 )
@@ -13,6 +12,7 @@ from topomap.decision.layout import has_peers, is_share
 from topomap.decision.request import Request
 from topomap.decision.situation import Layout, Situation
 from topomap.decision.state import FOLLOW, PLACEMENT
+from topomap.decision.threads import COUNT_NAMES
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
 from topomap.placement.mapping import Gpus
@@ -25,7 +25,7 @@ NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
 # Unless this is 0, the helper threads of AMD's runtime take every CPU, whatever the mask.
 _ROCR_THREADS = "HSA_OVERRIDE_CPU_AFFINITY_DEBUG"
 # What topomap exported for an earlier placement goes, unless it is set again.
-_PER_PLACEMENT = ("OMP_NUM_THREADS", POCL_COUNTS[0], _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
+_PER_PLACEMENT = (*COUNT_NAMES, _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
 _PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
 
 
@@ -60,25 +60,16 @@ def switches_left_on(case: Situation, layout: Layout, placement: Placement) -> l
 def library_variables(
     case: Situation, layout: Layout, placement: Placement, notices: Notices
 ) -> dict[str, str]:
-    """Thread counts, OpenMP's places, and the switches of frameworks that would bind anew."""
-    env, threads = case.env, str(placement.threads)
+    """OpenMP's places, and the switches of frameworks and runtimes that would bind anew."""
+    env = case.env
     left_on = switches_left_on(case, layout, placement)
     wanted = {name: "0" for name in FRAMEWORKS if FRAMEWORKS[name] and name not in left_on}
-    # A followed job gets no count, since any that vLLM finds stops it from choosing its own.
     if not layout.is_launcher and not case.is_followed:
-        wanted = {"OMP_NUM_THREADS": threads, **wanted, _ROCR_THREADS: "0"}
-        # Every release of PoCL reads the first name, which would override the user's others.
-        wanted |= {POCL_COUNTS[0]: threads} if all(map(env.may_set, POCL_COUNTS)) else {}
+        wanted[_ROCR_THREADS] = "0"
     # In a program that is running, topomap only keeps its own earlier values up to date.
     adds = case.seen.before_start or case.request.role == "job"
     values = {k: v for k, v in wanted.items() if k in env.ours or (adds and env.may_set(k))}
     return values | _openmp(case, layout, placement, notices)
-
-
-def lowered_counts(case: Situation, placement: Placement) -> Changes:
-    """A framework's count that is too large for the worker, for libraries that have yet to load."""
-    too_large = (k for k, count in case.env.frameworks.items() if count > len(placement.cpus))
-    return dict.fromkeys(too_large, str(placement.threads))
 
 
 def _openmp(
@@ -98,7 +89,7 @@ def _openmp(
             notices.add("omp-unset", message)
         return {}
     values = openmp_variables(case.machine, placement)
-    return {k: v for k, v in values.items() if k in OPENMP_PLACES or case.env.may_set(k)}
+    return {name: values[name] for name in OPENMP_PLACES}
 
 
 def stale_names(case: Situation, placement: Placement) -> tuple[str, ...]:

@@ -223,7 +223,7 @@ def _known(gpus: Gpus) -> bool:
 def describe(
     machine: Machine, assigned: Sequence[Gpus], shares: Sequence[CpuSet], *, widened: bool = False
 ) -> Plan:
-    """Complete the placements, now that each worker has its CPUs."""
+    """Complete the placements, now that each worker has its CPUs. No quota is applied yet."""
     core_of = machine.core_numbers
     held = [{core_of[cpu] for cpu in cpus} for cpus in shares]
     holders = Counter(core for cores in held for core in cores)
@@ -245,7 +245,7 @@ def describe(
                 tuple(device.pci for device in gpus if device.pci),
                 cpus,
                 memory_nodes(machine, cpus),
-                threads_within_quota(machine, len(cores), len(assigned)),
+                len(cores),
                 fit,
                 shared,
                 None,
@@ -256,11 +256,6 @@ def describe(
     result = Plan(placements)
     result.machine = machine
     return result
-
-
-def threads_within_quota(machine: Machine, threads: int, workers: int) -> int:
-    quota = machine.cpu_quota
-    return max(1, min(threads, int(quota / workers))) if quota else threads
 
 
 def _indices(machine: Machine, gpus: Gpus) -> tuple[int, ...]:

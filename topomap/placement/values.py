@@ -29,7 +29,7 @@ class Placement(NamedTuple):
     pci: tuple[PciAddress, ...]
     cpus: CpuSet
     memory_nodes: tuple[int, ...]
-    threads: int  # one for each core, within its share of any CPU quota
+    threads: int  # one for each core, within its part of any CPU quota
     fit: Fit
     shared: bool  # whether another worker may run on one of its physical cores
     nic: str | None  # the first of `nics`

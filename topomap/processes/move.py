@@ -16,7 +16,7 @@ from topomap.placement.memory import memory_nodes
 from topomap.probe.mempolicy import migrate_pages
 from topomap.processes.families import Families
 from topomap.processes.survey import UNREADABLE, Process, inspect, require_proc
-from topomap.processes.thread_pools import OMP, busy_threads, largest_pool
+from topomap.processes.thread_pools import busy_threads, largest_pool
 from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_cgroup
 from topomap.sysfs.files import Files
@@ -73,11 +73,18 @@ def move(
             with _skipping(process.pid, notices):
                 plans.append(plan(process))
         busy = busy_threads([each.before.pid for each in plans if _may_crowd(each)])
-        if not near or any(device.kind != "region" for device in near):  # topomap chose the CPUs
+        risks = {
+            each.before.pid: risk
+            for each in filter(_may_crowd, plans)
+            if (risk := _crowding(each, busy[each.before.pid]))
+        }
+        if near and all(device.kind == "region" for device in near):  # The user chose the CPUs.
+            for crowded, risk in risks.items():
+                message = f"process {crowded} is moved as asked, but {risk.cause}; {risk.way_out}"
+                notices.add("pool-oversized", message)
+        else:
             with_own_gpu = {p for p in own if own[p].devices and workers[p] == p}
-            plans = _hold_back_busy(machine, plans, busy, with_own_gpu, notices)
-        for each in filter(_may_crowd, plans):
-            _warn_of_pool(each, busy[each.before.pid], notices)
+            plans = _hold_back(machine, plans, risks, with_own_gpu, notices)
         if dry_run:
             return plans
         moves = [_carry_out(machine, plans[0], migrate, notices)]
@@ -162,10 +169,34 @@ def _may_crowd(planned: Move) -> bool:
     return len(planned.cpus) < min(len(planned.before.cpus), len(planned.before.thread_masks))
 
 
-def _hold_back_busy(
+class _Crowding(NamedTuple):
+    cause: str
+    way_out: str
+
+
+def _crowding(planned: Move, busy: int) -> _Crowding | None:
+    """Say why a move would leave a process more threads than CPUs, if it would.
+
+    A pool counts even while it rests, since it cannot be resized from outside.
+    """
+    pool, room = largest_pool(planned.before), len(planned.cpus)
+    way_out = "restart it under `topomap run`"
+    if pool and pool.threads > room:
+        threads = f"pool of up to {pool.threads} threads ({pool.library})"
+        if pool.variable:  # `run` would keep the user's value.
+            way_out += f" without {pool.variable}, or with {pool.variable}={room}"
+    elif busy > room:  # The program may have a pool of its own, or a library linked into it.
+        threads = f"{busy} busy threads"
+    else:
+        return None
+    cause = f"its {threads} would share {room} CPU(s), which can make it many times slower"
+    return _Crowding(cause, way_out)
+
+
+def _hold_back(
     machine: Machine,
     plans: Sequence[Move],
-    busy: Mapping[int, int],
+    risks: Mapping[int, _Crowding],
     workers: Collection[int],
     notices: Notices,
 ) -> list[Move]:
@@ -176,34 +207,15 @@ def _hold_back_busy(
         process, cpus = each.before, each.cpus
         if process.ppid in held and process.pid not in workers:  # a loader, or another helper
             held[process.pid] = _staying(machine, process)
-        elif (count := busy.get(process.pid, 0)) > len(cpus):
+        elif risk := risks.get(process.pid):
             held[process.pid] = _staying(machine, process)
-            flags = f"--near cpu:{cpus}" + " --children" * (process.pid in parents)
+            flags = f"--near cpu:{cpus}" + (" --children" if process.pid in parents else "")
             notices.add(
                 "threads-busy",
-                f"process {process.pid} is not moved: its {count} busy threads would share "
-                f"{len(cpus)} CPU(s), which can make it many times slower; restart it under "
-                f"`topomap run`, or move it anyway with `topomap pin {process.pid} {flags}`",
+                f"process {process.pid} is not moved: {risk.cause}; {risk.way_out}, "
+                f"or move it anyway with `topomap pin {process.pid} {flags}`",
             )
     return [held.get(each.before.pid, each) for each in plans]
-
-
-def _warn_of_pool(planned: Move, busy: int, notices: Notices) -> None:
-    pool, room = largest_pool(planned.before), len(planned.cpus)
-    way_out = f"under `topomap run`, or with {OMP}={room}"
-    if pool and pool.threads > room:
-        threads = f"a pool of up to {pool.threads} threads ({pool.library})"
-        if pool.variable:  # `run` would keep the user's value.
-            way_out = f"with {pool.variable}={room}, or without that variable under `topomap run`"
-    elif busy > room:  # The program may have a pool of its own, or a library linked into it.
-        threads = f"{busy} busy threads"
-    else:
-        return
-    notices.add(
-        "pool-oversized",
-        f"process {planned.before.pid} has {threads} for {room} CPU(s), which can make it many "
-        f"times slower, and a pool cannot be resized from outside; restart it {way_out}",
-    )
 
 
 def _carry_out(machine: Machine, planned: Move, migrate: bool, notices: Notices) -> Move:

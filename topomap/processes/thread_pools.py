@@ -1,24 +1,13 @@
 """Whether a running process has more threads than some CPUs can hold, as far as /proc shows."""
 
-import re
 import time
 from collections.abc import Collection
 from typing import NamedTuple
 
-from topomap.decision.conflicts import thread_counts
+from topomap.model.thread_libraries import LIBRARIES, thread_counts
 from topomap.processes.survey import Process
 from topomap.processes.usage import environment_of
 from topomap.sysfs.process import mapped_names, runnable_threads
-
-OMP = "OMP_NUM_THREADS"
-
-# Libraries that keep a pool, and the variables that size it. The first one that is set counts.
-_LIBRARIES = {
-    "PyTorch": (r"libtorch_cpu\b", ("MKL_NUM_THREADS", OMP)),
-    "OpenBLAS": (r"lib\w*openblas", ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", OMP)),
-    "MKL": (r"libmkl_\w+_thread\b", ("MKL_NUM_THREADS", OMP)),
-    "OpenMP": (r"lib(gomp|iomp5|omp)\b", (OMP,)),
-}
 
 _SECONDS = 0.3  # for all processes together
 _PAUSE = 0.01  # seconds between looks
@@ -33,11 +22,11 @@ class Pool(NamedTuple):
 def largest_pool(process: Process) -> Pool | None:
     names, counts = mapped_names(process.pid), thread_counts(environment_of(process.pid))
     threads, pools = len(process.thread_masks), []
-    for library, (pattern, variables) in _LIBRARIES.items():
-        if any(re.match(pattern, name) for name in names):
-            variable = next((name for name in variables if name in counts), None)
+    for library in LIBRARIES:
+        if library.spins and any(map(library.is_file, names)):
+            variable = library.sized_by(counts)
             count = min(counts[variable], threads) if variable else threads
-            pools.append(Pool(library, count, variable))
+            pools.append(Pool(library.name, count, variable))
     return max(pools, key=lambda pool: pool.threads, default=None)
 
 

@@ -39,8 +39,10 @@ def read_mounts(files: Files) -> list[Mount]:
     return [Mount(row[1].strip("/"), row[2], row[3].split(",")) for row in rows if len(row) > 3]
 
 
-def read_hierarchies(files: Files, process: str = "self") -> dict[str, Hierarchy]:
-    """The hierarchies of the cpuset and cpu controllers."""
+def read_hierarchies(
+    files: Files, process: str = "self", controllers: tuple[str, ...] = ("cpuset", "cpu")
+) -> dict[str, Hierarchy]:
+    """The hierarchy of each controller that is mounted."""
     groups = {}
     for line in (files.get(f"proc/{process}/cgroup", str) or "").splitlines():
         if len(parts := line.split(":", 2)) == 3:
@@ -52,7 +54,7 @@ def read_hierarchies(files: Files, process: str = "self") -> dict[str, Hierarchy
     mounts = read_mounts(files)
     unified = [mount for mount in mounts if mount.kind == "cgroup2"]
     found = {}
-    for controller in ("cpuset", "cpu"):
+    for controller in controllers:
         # A hybrid host lists a v2 group while the controller stays on v1.
         legacy = [
             mount
@@ -91,6 +93,19 @@ def read_throttling(files: Files, process: str) -> dict[str, tuple[int, int]]:
     cpu = read_hierarchies(files, process).get("cpu")
     limited = (folder for folder in (cpu.folders if cpu else ()) if _quota(files, folder))
     return {folder: files.get(f"{folder}/cpu.stat", parse) or (0, 0) for folder in limited}
+
+
+def free_tasks(files: Files) -> int | None:
+    """How many more threads and processes this process's cgroups allow, if they set a limit."""
+    pids = read_hierarchies(files, controllers=("pids",)).get("pids")
+    if not pids:
+        return None
+    room = []
+    for folder in pids.folders:
+        limit = (files.get(f"{folder}/pids.max", str) or "").strip()
+        if limit.isdecimal():  # Otherwise it is "max".
+            room.append(max(int(limit) - (files.get(f"{folder}/pids.current", int) or 0), 0))
+    return min(room, default=None)
 
 
 def read_status(files: Files) -> tuple[CpuSet | None, frozenset[int] | None]:

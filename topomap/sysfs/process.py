@@ -5,6 +5,8 @@ import os
 import re
 from collections.abc import Iterable
 
+from topomap.model.thread_libraries import OPENMP_RUNTIMES, library_of
+
 RECORD = "topomap"  # the name of the memfd in which a pinned process keeps its state
 _LONGEST_RECORD = 1 << 20
 
@@ -171,4 +173,4 @@ def loaded_libraries() -> list[str]:
 
 def openmp_libraries() -> list[str]:
     """Those that this process has loaded."""
-    return [file for file in loaded_libraries() if re.search(r"/lib[gi]?omp5?[-.][^/]*$", file)]
+    return [file for file in loaded_libraries() if library_of(file) in OPENMP_RUNTIMES]

@@ -13,6 +13,7 @@ from topomap.binding.apply import Applier, change_environment
 from topomap.binding.pool import WorkerPool
 from topomap.decision import state
 from topomap.decision.launchers import rank_variables
+from topomap.decision.request import Binding
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.model.errors import Notices
@@ -60,7 +61,7 @@ class _Recorder(Applier):
         self.found |= {name: os.environ.get(name) for name in changes.keys() - self.found}
         change_environment(changes)
 
-    def pools(self, thread: bool = False) -> None:
+    def pools(self, binding: Binding, is_block: bool) -> None:
         return None
 
     def save_masks(self) -> Callable[[], None]:

@@ -45,6 +45,7 @@ def plan_table(placements: Iterable[Placement]) -> str:
             p.rank,
             ",".join(p.devices) or "-",
             p.cpus,
+            p.threads,
             numbers(p.memory_nodes),
             _nics(p.nics),
             p.fit,
@@ -52,4 +53,4 @@ def plan_table(placements: Iterable[Placement]) -> str:
         )
         for p in placements
     ]
-    return table(("RANK", "GPU", "CPUS", "MEM", "NIC", "FIT", "REASON"), rows)
+    return table(("RANK", "GPU", "CPUS", "THREADS", "MEM", "NIC", "FIT", "REASON"), rows)

@@ -6,7 +6,3 @@ from torch import accelerator, cuda  # noqa: F401
 class device:
     def __init__(self, type, index=None):
         self.type, self.index = type, index
-
-
-def set_num_threads(count):
-    pass

@@ -38,7 +38,7 @@ def install() -> None:
         sys.meta_path.insert(0, _FollowFinder())
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=_forget)
-    replaced = _wrap_all("torch")
+    replaced = _wrap_all()
     # A library was here first, so modules may hold its functions under names of their own.
     for module in list(sys.modules.values()) if replaced else ():
         # Plain access would make a lazy module load.
@@ -84,14 +84,14 @@ class _FollowFinder:
                 run(module)
                 if name == "torch":  # A forked child must not resize a pool that it inherited.
                     module.__dict__["_topomap_importer"] = os.getpid()
-                _wrap_all(name)
+                _wrap_all()
 
             loader.exec_module = exec_module
         return spec
 
 
-def _wrap_all(loaded: str) -> "dict[int, object]":
-    """`loaded` has just been imported. Returns each new wrapper, by the id of what it replaces."""
+def _wrap_all() -> "dict[int, object]":
+    """Wrap the functions of whatever has loaded. Returns each new wrapper, by the old one's id."""
     replaced = {}
 
     def replace(module: object, name: str, wrap: "Callable[..., object]", *more: str) -> None:
@@ -106,8 +106,6 @@ def _wrap_all(loaded: str) -> "dict[int, object]":
         replace(module, name, _wrap_select, kind)
         if kind in _RUNTIMES:
             replace(module, "_lazy_init", _wrap_start, kind)
-    if loaded == "torch" and "set_num_threads" in torch:  # Its import needs the built-in function.
-        replace(sys.modules["torch"], "set_num_threads", _wrap_count)
     replace(sys.modules.get("pyopencl"), "Context", _wrap_context)
     return replaced
 
@@ -146,19 +144,6 @@ def _wrap_start(function: "Callable[..., object]", kind: str) -> object:
 
     start.__dict__["_topomap_follows"] = True
     return start
-
-
-def _wrap_count(function: "Callable[..., object]") -> object:
-    import functools
-
-    @functools.wraps(function)
-    def set_num_threads(count: "Any") -> None:
-        function(count)
-        if _follower and count > len(os.sched_getaffinity(0)):
-            _tell(lambda follower: follower.set_threads(count))
-
-    set_num_threads.__dict__["_topomap_follows"] = True
-    return set_num_threads
 
 
 def _wrap_context(real: "Any") -> object:

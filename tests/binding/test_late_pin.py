@@ -1,0 +1,147 @@
+"""What a late pin does about threads and children that it cannot simply move or resize."""
+
+import glob
+import sys
+
+import pytest
+
+from topomap.sysfs.cgroup import free_tasks
+from topomap.testing import build
+
+PARKED = """
+def parked():
+    "The threads that block SIGTERM, which are the parked ones and their leader."
+    found = []
+    for thread in os.listdir("/proc/self/task"):
+        with open(f"/proc/self/task/{thread}/status") as status:
+            if int(status.read().partition("SigBlk:")[2].split()[0], 16) >> 14 & 1:
+                found.append(mask(thread))
+    return found
+def settled():
+    "Threads that have been released take a moment to end."
+    import time
+    for _ in range(1000):
+        try:
+            if not parked(): return True
+        except OSError: pass
+        time.sleep(0.01)
+"""
+
+
+def test_a_thread_is_parked_for_each_cpu_that_was_taken_until_it_is_given_back(run):
+    code = "with topomap.pinned('gpu:1'): within = parked()\nsay(within, settled())"
+    assert run(PARKED + code) == ([[[1], [1]], True], "")
+
+
+def test_nothing_is_parked_for_a_library_that_loaded_under_the_mask(run):
+    code = "import os, topomap; topomap.pin('gpu:0'); exec(open(os.environ['START']).read())"
+    assert run(f"{code}{PARKED}topomap.pin('gpu:1'); say(parked())", start="") == ([[]], "")
+
+
+def test_a_forked_child_parks_only_what_its_parent_has_not(run):
+    code = """
+topomap.pin("gpu:0")
+if os.fork(): os.wait()
+else: topomap.pin("gpu:1"); say(mask(), parked(), team())"""
+    assert run(PARKED + code)[0] == [[1], [], 1]
+
+
+def test_an_oversized_team_sleeps_where_it_would_have_spun(run):
+    """A thread that stops spinning gives up its CPU of its own accord, which the kernel counts."""
+    code = """import resource
+topomap.pin("gpu:0")
+library.omp_set_num_threads(2)
+def switches(): return resource.getrusage(resource.RUSAGE_SELF)
+before = switches()
+sizes = {team() for _ in range(200)}
+after = switches()
+say(*sizes, after.ru_nvcsw - before.ru_nvcsw >= 100)"""
+    # With this count, a thread spins until the scheduler takes its CPU away.
+    assert run(code, GOMP_SPINCOUNT="infinite")[0] == [2, True]
+
+
+@pytest.mark.parametrize("limit", ["RLIMIT_AS, (1 << 40,) * 2", "RLIMIT_NPROC, (15, 15)"])
+def test_nothing_is_parked_near_a_limit(run, limit):
+    code = f"import resource; resource.setrlimit(resource.{limit}); topomap.pin('gpu:0')"
+    found, warnings = run(f"{PARKED}{code}; say(parked(), counts())")
+    assert found == [[], [1, 1]] and "a limit on threads or memory" in warnings
+
+
+def test_the_tightest_cgroup_limits_the_tasks():
+    built = build().set("proc/self/cgroup", "0::/pod/job")
+    assert free_tasks(built.load().source.files) is None
+    built.set("sys/fs/cgroup/pod/job/pids.max", "max").set("sys/fs/cgroup/pod/pids.max", "2048")
+    assert free_tasks(built.set("sys/fs/cgroup/pod/pids.current", "48").load().source.files) == 2000
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+def test_a_thread_that_has_computed_gets_the_lower_count_and_then_its_own(run):
+    code = """from concurrent.futures import ThreadPoolExecutor, thread
+requests = ThreadPoolExecutor(1)
+def there(): return requests.submit(team).result()
+before = there()
+with topomap.pinned("gpu:0"): within = there()
+after = there()
+say(before, within, after, sys.monitoring.get_local_events(4, thread._worker.__code__))"""
+    assert run(code) == ([2, 1, 2, 0], "")
+
+
+@pytest.fixture
+def llvm(drivers, tmp_path):
+    """Variables under which the scripts' OpenMP is LLVM's, which also serves GCC's programs."""
+    if not (found := glob.glob("/usr/lib/llvm-*/lib/libomp.so.5")):
+        pytest.skip("needs LLVM's OpenMP")
+    (tmp_path / "libgomp.so.1").symlink_to(found[0])
+    return {"LD_LIBRARY_PATH": str(tmp_path)}
+
+
+IN_A_CHILD = """
+def in_a_child():
+    read, write = os.pipe()
+    if not os.fork():
+        team(); os.write(write, json.dumps(every_mask()).encode()); os._exit(0)
+    os.wait()
+    return json.loads(os.read(read, 999))
+def every_mask():
+    return sorted({cpu for thread in os.listdir("/proc/self/task") for cpu in mask(thread)})
+assert "libomp" in open("/proc/self/maps").read()
+"""
+
+
+@pytest.mark.parametrize("earlier", ["", "library.omp_get_max_threads()", "team()"])
+def test_llvms_threads_and_forked_children_stay_with_their_worker(run, llvm, earlier):
+    code = f"{earlier}\ntopomap.pin('cpu:1'); team(); say(every_mask(), in_a_child())"
+    assert run(IN_A_CHILD + code, **llvm)[0] == [[1], [1]]
+
+
+def test_so_does_a_team_that_keeps_its_size(run, llvm):
+    code = "library.omp_get_max_threads(); topomap.pin('cpu:1'); say(team(), every_mask())"
+    assert run(IN_A_CHILD + code, OMP_NUM_THREADS="2", **llvm)[0] == [2, [1]]
+
+
+def test_a_lasting_pin_comes_before_llvms_first_call(run, llvm):
+    code = "topomap.pin('cpu:1'); on_a_thread(lambda: say(team(), every_mask()))"
+    assert run(IN_A_CHILD + code, **llvm)[0] == [1, [1]]
+
+
+def test_llvm_has_every_cpu_again_after_a_block(run, llvm):
+    code = "with topomap.pinned('cpu:1'): within = in_a_child()\n"
+    code += "on_a_thread(lambda: say(within, team(), mask()))"
+    assert run(IN_A_CHILD + code, **llvm)[0] == [[1], 2, [0, 1]]
+
+
+def test_the_children_of_a_fork_server_that_started_before_the_pin(run):
+    code = """import multiprocessing
+def report(_=None):
+    return mask(), blas(), os.getppid()
+def child():
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        return pool.apply(report)
+if __name__ == "__main__":
+    multiprocessing.set_forkserver_preload(["numpy"])
+    before = child()
+    with topomap.pinned("gpu:1"): pass
+    same_server = child() == before
+    with topomap.pinned("gpu:1"): within = child()
+    say(before[:2], same_server, within[:2], child()[:2])"""
+    assert run(code) == ([[[0, 1], 2], True, [[1], 1], [[0, 1], 2]], "")
