@@ -2,9 +2,11 @@
 
 import glob
 import sys
+from pathlib import Path
 
 import pytest
 
+from tests.helpers import ROOT, shell
 from topomap.sysfs.cgroup import free_tasks
 from topomap.testing import build
 
@@ -86,13 +88,16 @@ say(before, within, after, sys.monitoring.get_local_events(4, thread._worker.__c
     assert run(code) == ([2, 1, 2, 0], "")
 
 
-@pytest.fixture
-def llvm(drivers, tmp_path):
+@pytest.fixture(scope="module")
+def llvm(tmp_path_factory):
     """Variables under which the scripts' OpenMP is LLVM's, which also serves GCC's programs."""
     if not (found := glob.glob("/usr/lib/llvm-*/lib/libomp.so.5")):
         pytest.skip("needs LLVM's OpenMP")
-    (tmp_path / "libgomp.so.1").symlink_to(found[0])
-    return {"LD_LIBRARY_PATH": str(tmp_path)}
+    folder = tmp_path_factory.mktemp("llvm")
+    shell("cc", "-fopenmp", "-fPIC", "-c", ROOT / "tests/drivers/team.c", cwd=folder)
+    rpath = f"-Wl,-rpath,{Path(found[0]).parent}"
+    shell("cc", "-shared", "-o", "libteam.so", "team.o", found[0], rpath, cwd=folder)
+    return {"TEAM": str(folder / "libteam.so")}
 
 
 IN_A_CHILD = """
