@@ -97,19 +97,26 @@ def numba_loop():
     return lambda: total(ones)
 
 
-def joblib_fits():
+def sixteen_tasks(task):
     from joblib import Parallel, delayed
-
-    def fit(seed):
-        import numpy
-        from sklearn.ensemble import HistGradientBoostingRegressor
-
-        data = numpy.random.default_rng(seed).random((2000, 10))
-        HistGradientBoostingRegressor(max_iter=10).fit(data, data.sum(axis=1))
 
     # The workers must outlast the other routes' turns.
     parallel = Parallel(n_jobs=-1, idle_worker_timeout=3600)
-    return lambda: parallel(delayed(fit)(seed) for seed in range(16))
+    return lambda: parallel(delayed(task)(seed) for seed in range(16))
+
+
+def fit(seed):
+    import numpy
+    from sklearn.ensemble import HistGradientBoostingRegressor
+
+    data = numpy.random.default_rng(seed).random((2000, 10))
+    HistGradientBoostingRegressor(max_iter=10).fit(data, data.sum(axis=1))
+
+
+def tensor_task(seed):
+    step = tensor_operations()
+    for _ in range(10):
+        step()
 
 
 def data_loader():
@@ -138,7 +145,8 @@ JOBS = {
     "count": tensor_operations,  # The program asks for a thread for each of the machine's CPUs.
     "tensors": tensor_operations,
     "numba": numba_loop,
-    "joblib": joblib_fits,
+    "joblib": lambda: sixteen_tasks(fit),
+    "joblib-torch": lambda: sixteen_tasks(tensor_task),
 }
 MODULES = {"numpy": "numpy", "pocl": "pyopencl", "numba": "numba", "joblib": "joblib"}
 

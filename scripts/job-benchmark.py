@@ -80,6 +80,8 @@ def whole(program: str, needs: str, quota: int | None = None, ranks: int = 1) ->
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
     plain = Route(starts_workers=True, python_options=torchrun if ranks > 1 else ())
     routes = {"unpinned": plain, "`run`": plain._replace(before=[*RUN, "--"])}
+    if quota:  # This is what `run` gives a launcher that a script hides from it.
+        routes["`MKL_NUM_THREADS`"] = plain._replace(before=["env", f"MKL_NUM_THREADS={quota}"])
     return Job(program, needs, routes, workers=ranks, quota=quota)
 
 
@@ -100,6 +102,7 @@ def runnable_jobs() -> dict[str, Job]:
     if CPU_CGROUPS and os.access(f"/{CPU_CGROUPS.mount.path}", os.W_OK):
         jobs["quota-step"] = whole("step", "torch", QUARTER)
         jobs["quota-joblib"] = whole("joblib", "sklearn", QUARTER)
+        jobs["quota-joblib-torch"] = whole("joblib-torch", "torch", QUARTER)
         jobs["quota-torchrun"] = whole("tensors", "torch", QUARTER, ranks=4)
     return {name: job for name, job in jobs.items() if importlib.util.find_spec(job.needs)}
 

@@ -10,6 +10,8 @@ from tests.helpers import ROOT, shell
 from topomap.sysfs.cgroup import free_tasks
 from topomap.testing import build
 
+needs_monitoring = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+
 PARKED = """
 def parked():
     "The threads that block SIGTERM, which are the parked ones and their leader."
@@ -66,7 +68,7 @@ say(*sizes, after.ru_nvcsw - before.ru_nvcsw >= 100)"""
 def test_nothing_is_parked_near_a_limit(run, limit):
     code = f"import resource; resource.setrlimit(resource.{limit}); topomap.pin('gpu:0')"
     found, warnings = run(f"{PARKED}{code}; say(parked(), counts())")
-    assert found == [[], [1, 1]] and "a limit on threads or memory" in warnings
+    assert found == [[], [1, 1]] and "no room to park" in warnings
 
 
 def test_the_tightest_cgroup_limits_the_tasks():
@@ -76,7 +78,7 @@ def test_the_tightest_cgroup_limits_the_tasks():
     assert free_tasks(built.set("sys/fs/cgroup/pod/pids.current", "48").load().source.files) == 2000
 
 
-@pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
+@needs_monitoring
 def test_a_thread_that_has_computed_gets_the_lower_count_and_then_its_own(run):
     code = """from concurrent.futures import ThreadPoolExecutor, thread
 requests = ThreadPoolExecutor(1)
@@ -150,3 +152,63 @@ if __name__ == "__main__":
     with topomap.pinned("gpu:1"): within = child()
     say(before[:2], same_server, within[:2], child()[:2])"""
     assert run(code) == ([[[0, 1], 2], True, [[1], 1], [[0, 1], 2]], "")
+
+
+def test_a_child_of_the_old_fork_server_still_reports_how_it_ended(run):
+    code = """import multiprocessing
+def child(status, go):
+    go.recv(); sys.exit(status)
+def start(status):
+    ours, theirs = multiprocessing.Pipe()
+    process = multiprocessing.get_context("forkserver").Process(target=child, args=(status, theirs))
+    process.start()
+    return process, ours
+def end(process, pipe):
+    pipe.send(None); process.join()
+    return process.exitcode
+if __name__ == "__main__":
+    first = start(7)
+    topomap.pin("gpu:1")
+    say(end(*start(8)), end(*start(9)), end(*first), end(*start(0)))"""
+    assert run(code)[0] == [8, 9, 7, 0]
+
+
+def test_llvm_leaves_the_child_of_a_bound_thread_on_its_cpus(run, llvm):
+    code = "topomap.pin('cpu:1', thread=True); say(in_a_child())"
+    assert run(IN_A_CHILD + code, **llvm)[0] == [[1]]
+
+
+SLEEPER = """from concurrent.futures import ThreadPoolExecutor
+requests = ThreadPoolExecutor(1)
+def there(): return requests.submit(team).result()
+"""
+
+
+@needs_monitoring
+@pytest.mark.parametrize("later", ["topomap.pin('gpu:0')", "with topomap.pinned('gpu:1'): pass"])
+def test_a_thread_that_sleeps_through_several_pins(run, later):
+    assert run(f"{SLEEPER}there(); topomap.pin('gpu:0')\n{later}\nsay(there())")[0] == [1]
+
+
+@needs_monitoring
+def test_a_library_that_loads_inside_a_block_grows_for_other_threads_too(run):
+    code = "import os, topomap\nwith topomap.pinned('gpu:0'):\n"
+    code += f"    exec(open(os.environ['START']).read() + {SLEEPER!r}); within = there()\n"
+    assert run(code + "say(within, there())", start="")[0] == [1, 2]
+
+
+@needs_monitoring
+def test_a_sleeping_thread_does_not_slow_others_in_the_same_function(run):
+    code = """import queue, time
+from topomap.binding import other_threads
+calls, real = [], other_threads._run_errand
+other_threads._run_errand = lambda *event: calls.append(event) or real(*event)
+def worker(requests):
+    for step in range(requests.get()): step += 1
+    return team()
+idle, busy, found = queue.SimpleQueue(), queue.SimpleQueue(), []
+(sleeper := threading.Thread(target=lambda: found.append(worker(idle)))).start()
+while sys._current_frames()[sleeper.ident].f_code is not worker.__code__: time.sleep(0.01)
+topomap.pin("gpu:0"); busy.put(100_000); worker(busy); idle.put(0); sleeper.join()
+say(len(calls) < 100, *found)"""
+    assert run(code)[0] == [True, 1]

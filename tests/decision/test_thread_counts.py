@@ -169,3 +169,18 @@ def test_separate_slices_together_keep_within_the_quota(seed):
         assert [job.rank(n, ranks).bind().placement.threads for n in range(ranks)] == planned
         total += sum(planned)
     assert quota - gpus * ranks < total <= quota
+
+
+@pytest.mark.parametrize(
+    ("command", "has_count"),
+    [
+        (["python", "torchrun_test.py"], True),
+        (["/opt/env/bin/torchrun", "--nproc-per-node", "4", "train.py"], False),
+        (["python", "-m", "torch.distributed.run", "train.py"], False),
+        (["sh", "-c", "cd job && torchrun train.py"], False),
+    ],
+)
+def test_torchrun_keeps_its_own_limit(cli, tmp_path, command, has_count):
+    source = machine(4).write(tmp_path / "pod.tar.gz")
+    (worker,) = cli("run", "--dry-run", "--json", "--from", source, "--", *command).json["workers"]
+    assert ("MKL_NUM_THREADS" in worker["env"]) == has_count

@@ -79,7 +79,8 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     mask, found = process_cpus(), machine.allowed_cpus
     if before := _before_openmp(mask) if openmp_binds(env) else None:
         mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
-    seen = Observation(env, mask, found, os.getpid(), before_start, has_own_proc(), bool(before))
+    seen = Observation(env, mask, found, os.getpid(), before_start)
+    seen = seen._replace(sees_threads=has_own_proc(), openmp_shrank=bool(before))
     if sys.platform == "linux":
         seen = seen._replace(is_x86_64=os.uname().machine == "x86_64")
     if "--memory" in env.get("TOPOMAP_OPTIONS", "").lower():

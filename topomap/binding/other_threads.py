@@ -1,19 +1,21 @@
 """Has the other Python threads run a function, for settings that each thread keeps for itself.
 
 The main thread is reached through Python's queue of pending calls. The others are reached from
-Python 3.12 on, through `sys.monitoring`, which can watch just the function that a thread is in.
+Python 3.12 on, through `sys.monitoring`, which can watch just the instruction at which a thread is
+going to resume. Other threads that run the same function lose next to nothing by that.
 """
 
 import _thread
 import contextlib
 import ctypes
+import dis
 import os
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 from functools import cache
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 Action = Callable[[], object]
@@ -21,23 +23,35 @@ _monitoring: Any = getattr(sys, "monitoring", None)
 _UNRESERVED_TOOLS = (4, 3)  # Python keeps the other numbers for debuggers, profilers and the like.
 
 
-def on_other_threads(action: Action) -> None:
-    """Have each other thread call `action` as it next runs Python code. This does not wait.
+def on_main_thread(action: Action) -> None:
+    """Have the main thread call `action` as it next runs Python code, unless that is the caller."""
+    if _thread.get_ident() != threading.main_thread().ident:
+        _for_main_thread.append(action)
+        queue = ctypes.py_object(_for_main_thread)
+        ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, queue)
 
-    A thread that sleeps through several requests may carry out only the last.
+
+def on_remaining_threads(action: Action) -> None:
+    """Do the same for every thread but the caller and the main one, where Python allows that.
+
+    A thread that sleeps through several requests carries out only the last.
     """
-    main = threading.main_thread().ident
-    for thread, frame in sys._current_frames().items():
-        if thread == _thread.get_ident():
-            continue
-        if thread == main:
-            _for_main_thread.append(action)
-            queue = ctypes.py_object(_for_main_thread)
-            ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, queue)
-        elif (tool := _tool()) is not None:
-            _errands[thread] = _Errand(frame.f_code, action)
-            events = _monitoring.events.LINE | _monitoring.events.PY_RETURN
-            _monitoring.set_local_events(tool, frame.f_code, events)
+    frames = sys._current_frames()
+    others = frames.keys() - {_thread.get_ident(), threading.main_thread().ident}
+    if not others or (tool := _tool()) is None:
+        return
+    for thread in others:
+        _errands[thread] = _Errand(frames[thread].f_code, _resumes_at(frames[thread]), action)
+    for code in {frames[thread].f_code for thread in others}:
+        _monitoring.set_local_events(tool, code, 0)  # This undoes any earlier DISABLE.
+        _monitoring.set_local_events(tool, code, _monitoring.events.INSTRUCTION)
+
+
+def _resumes_at(frame: FrameType) -> int | None:
+    """Return the offset of the instruction after the one in which a thread is waiting."""
+    offsets = (instruction.offset for instruction in dis.get_instructions(frame.f_code))
+    waits_at = frame.f_lasti
+    return next((offset for offset in offsets if offset > waits_at), None)
 
 
 def _call(action: Action) -> None:
@@ -59,6 +73,7 @@ class _PendingCalls(deque[Action]):
 
 class _Errand(NamedTuple):
     code: CodeType  # the function that the thread was in
+    offset: int | None
     action: Action
 
 
@@ -74,19 +89,20 @@ def _tool() -> int | None:
     for tool in _UNRESERVED_TOOLS:
         if _monitoring.get_tool(tool) is None:
             _monitoring.use_tool_id(tool, "topomap")
-            for event in (_monitoring.events.LINE, _monitoring.events.PY_RETURN):
-                _monitoring.register_callback(tool, event, _run_errand)
+            _monitoring.register_callback(tool, _monitoring.events.INSTRUCTION, _run_errand)
             return tool
     return None
 
 
-def _run_errand(code: CodeType, *details: object) -> None:
-    """Called on any thread that runs a watched function. The watch ends once none waits there."""
-    errand = _errands.pop(_thread.get_ident(), None)
-    if all(other.code is not code for other in list(_errands.values())):
+def _run_errand(code: CodeType, offset: int) -> object:
+    """Python calls this on any thread that runs an instruction of a watched function."""
+    if own := _errands.pop(_thread.get_ident(), None):
+        _call(own.action)
+    awaited = [errand.offset for errand in list(_errands.values()) if errand.code is code]
+    if not awaited:
         _monitoring.set_local_events(_tool(), code, 0)
-    if errand:
-        _call(errand.action)
+        return None
+    return None if offset in awaited else _monitoring.DISABLE
 
 
 os.register_at_fork(after_in_child=_for_main_thread.clear)

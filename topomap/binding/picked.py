@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from typing import Unpack
+from typing import Any, Unpack
 
 from topomap.binding import apply as applying
 from topomap.binding.commit import Commit, warn
@@ -29,7 +29,7 @@ def picked_job(
     notices: Notices,
     wait: float | None,
     say: Callable[[str], None],
-    **how: bool,
+    **how: Any,
 ) -> Iterator[Decision]:
     """`prepare` for picked GPUs, which are held within the block. With no `wait`, it only looks."""
     check_pick(machine, request)
@@ -49,7 +49,7 @@ def picked_job(
 
 
 def _check_possible(
-    machine: Machine, request: Request, notices: Notices, how: Mapping[str, bool]
+    machine: Machine, request: Request, notices: Notices, how: Mapping[str, Any]
 ) -> None:
     """It is no use to wait if the request would fail whichever GPUs came free."""
     errors = []

@@ -1,6 +1,7 @@
 """Prepares a decision: loads the machine, observes the process, decides, and checks the result."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 from topomap.binding import apply as applying
@@ -35,6 +36,7 @@ def prepare(
     notices: Notices,
     *,
     before_start: bool = False,
+    command: Sequence[str] = (),
     follow: bool = False,
     strict: bool = False,
     dry_run: bool = False,
@@ -49,6 +51,7 @@ def prepare(
             raise
         obstacle = Notice("bind-failed", str(error))  # A program that is running goes on.
     seen = observe(machine, before_start=before_start, siblings=request.options["map"] == "closest")
+    seen = seen._replace(command=command)
     decision = decide_here(machine, seen, request, _hook() if follow else None)
     warnings = Notices(notices, decision.warnings)
     if obstacle:

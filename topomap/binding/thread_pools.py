@@ -4,8 +4,8 @@ OpenMP, BLAS and PyTorch size their pools as they load, and their threads spin w
 each other. With more of those than CPUs, a program runs tens of times slower.
 
 There is one rule, for a pin and for the end of a `pinned()` block alike. A pool has the size that
-it would have without topomap if the present mask has room for that, and otherwise the placement's
-`threads`. Teams that cannot be resized are kept from spinning, by `parking.py`.
+it would have without topomap, unless topomap has left it too little room for that. Then it has the
+placement's `threads`. Teams that cannot be resized are kept from spinning, by `parking.py`.
 """
 
 import _thread
@@ -46,7 +46,13 @@ class Room(NamedTuple):
     threads: int  # the size that a pool is lowered to
     misleads: bool  # Peers or a quota make a thread for each CPU too many.
     counts: Mapping[str, int]  # the variables whose counts stay as they are
+    widest: int  # the most CPUs that the program has had
     is_ours: bool = True  # topomap gave this mask to the running program
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether pools may be too large for it, through no choice of the program's."""
+        return self.misleads or len(self.cpus) < self.widest
 
     @property
     def most(self) -> int:
@@ -64,30 +70,26 @@ class Room(NamedTuple):
 
 
 class _Change(NamedTuple):
-    """What topomap did to a pool. It stops counting once the program sets another size."""
+    """How topomap last left a pool. This stops counting once the program sets another size."""
 
     size: int
     original: int  # the size that the pool would have without topomap
-    original_cpus: int  # how many CPUs it had at that size
     pid: int  # In a forked child, a pool that grows again can deadlock.
 
 
-class _Process:
-    """All that this module remembers."""
-
-    room: Room | None = None  # None until topomap first binds the whole process
-    known_files: frozenset[str] = frozenset()  # the pools that were loaded when `room` was set
-
-
+_process_room: Room | None = None  # None until topomap first binds the whole process
 _thread_rooms: dict[CpuSet, Room] = {}  # for threads that are bound by themselves, by their mask
 _changes: dict[str, _Change] = {}  # by the pool's file
 _thread_changes = _thread._local()  # the same, for the counts that each thread keeps
+_sized_under: dict[str, Room] = {}  # by the pool's file: the room in which it took its first size
 _gnu_runtimes: "dict[str, Runtime]" = {}
 
 
 def _after_fork() -> None:
     for runtime in _gnu_runtimes.values():
         runtime.after_fork()
+    for file, room in _sized_under.items():  # An inherited pool must not grow.
+        _sized_under[file] = room._replace(is_ours=False)
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -102,9 +104,12 @@ class Pools:
     def __init__(self, binding: Binding, is_block: bool) -> None:
         self._binding = binding
         now = binding.unbound or binding.placement
-        self._before = Room(now.cpus, now.threads, False, thread_counts(os.environ), is_ours=False)
-        if _Process.room and _Process.room.is_ours and _Process.room.cpus == now.cpus:
-            self._before = _Process.room
+        if _process_room and _process_room.is_ours and _process_room.cpus == now.cpus:
+            self._before = _process_room
+        else:
+            counts = thread_counts(os.environ)
+            self._before = Room(now.cpus, now.threads, False, counts, len(now.cpus), is_ours=False)
+        children.keep_mask_across_forks()
         self._files = pool_files(loaded_libraries())
         # Some libraries count their CPUs at their first call, so they are asked before the move.
         # LLVM's OpenMP also keeps that mask for all its threads, so it should see a lasting one.
@@ -117,15 +122,19 @@ class Pools:
 
     def fit(self, placement: Placement, notices: Notices) -> None:
         """Fit the pools to the placement that the process, or the calling thread, now has."""
-        binding = self._binding
-        room = Room(placement.cpus, placement.threads, binding.misleads, binding.counts)
+        binding, before = self._binding, self._before
+        room = Room(
+            cpus=placement.cpus,
+            threads=placement.threads,
+            misleads=binding.misleads,
+            counts=binding.counts,
+            widest=max(before.widest, len(placement.cpus)),
+        )
         if binding.is_thread:
             _thread_rooms[room.cpus] = room
-            _fit_calling_thread(self._before, self._files)
-            return
-        _fit_process(self._before, room, self._files, notices)
-        if self._asks_late:  # Pools that took their size from this mask may grow with a wider one.
-            _Process.known_files = frozenset()
+            _fit_calling_thread(before, self._files)
+        else:
+            _fit_process(before, room, self._files, notices, room if self._asks_late else before)
 
     def restore(self) -> None:
         """Fit the pools to the earlier mask, which has just been put back."""
@@ -133,90 +142,71 @@ class Pools:
         if self._binding.is_thread:
             _fit_calling_thread(self._before, files)
         else:
-            _fit_process(_Process.room or self._before, self._before, files, Notices())
+            ending = _process_room or self._before
+            _fit_process(ending, self._before, files, Notices(), sized_under=ending)
 
 
-def _fit_process(before: Room, room: Room, files: Sequence[str], notices: Notices) -> None:
-    _Process.room = room
+def _fit_process(
+    before: Room, room: Room, files: Sequence[str], notices: Notices, sized_under: Room
+) -> None:
+    """`sized_under` is the room in which the pools that are new to topomap took their size."""
+    global _process_room
+    _process_room = room
     children.follow_move(before.cpus, room.cpus)
-    must_lower = room.misleads or not before.cpus <= room.cpus
+    llvm_files = list(filter(LLVM_OPENMP.is_file, files))
     with new_threads_on(room.cpus):
         pools = find_pools(files)
-        if before.is_ours:
-            _note_loaded_under(before, pools)
-        _Process.known_files = frozenset(pool.file for pool in pools)
-        _resize(pools, before, must_lower)
-        for file in filter(LLVM_OPENMP.is_file, files):
+        for pool in pools:
+            _sized_under.setdefault(pool.file, sized_under)
+        _resize(pools, room)
+        for file in llvm_files:
             _start_team(file)
         gnu_files = filter(GNU_OPENMP.is_file, files)
         spinning = [file for file in gnu_files if not _park(file, before.cpus, room.cpus)]
     if others := for_other_threads(pools, files):
-        from topomap.binding.other_threads import on_other_threads
+        from topomap.binding import other_threads
 
-        on_other_threads(partial(_fit_other_thread, others, before, must_lower))
+        other_threads.on_main_thread(partial(_resize, others, room))
+        if not llvm_files:  # LLVM's OpenMP would give its own mask to each thread that calls it.
+            other_threads.on_remaining_threads(partial(_resize, others, room))
     if spinning:
-        _warn(notices, spinning, room, "a limit on threads or memory keeps topomap from calming it")
-    elif must_lower and files and not has_threadpoolctl() and OMP_THREADS not in room.counts:
+        _warn(notices, spinning, room, "a limit on threads or memory leaves no room to park any")
+    elif room.is_tight and files and not has_threadpoolctl() and OMP_THREADS not in room.counts:
         _warn(notices, files, room, "threadpoolctl 3.7 or later is not installed")
 
 
-def _fit_calling_thread(before: Room, files: Sequence[str]) -> None:
-    room = _room_here() or before
-    must_lower = room.misleads or not before.cpus <= room.cpus
-    _resize(for_one_thread(find_pools(files), files), before, must_lower)
+def _fit_calling_thread(process_room: Room, files: Sequence[str]) -> None:
+    _resize(for_one_thread(find_pools(files), files), process_room)
 
 
-def _fit_other_thread(pools: Sequence[Pool], before: Room, must_lower: bool) -> None:
-    with new_threads_on(current_cpus()):
-        _resize(pools, before, must_lower)
-
-
-def _room_here() -> Room | None:
-    """The calling thread's own room if it is bound by itself, or else the process's."""
+def _resize(pools: Sequence[Pool], process_room: Room) -> None:
+    """Apply the module's rule to these pools, on the calling thread."""
     mask = current_cpus()
-    return _thread_rooms.get(mask) if mask in THREAD_MASKS else _Process.room
-
-
-def _changes_of(pool: Pool) -> dict[str, _Change]:
-    return vars(_thread_changes) if pool.per_thread else _changes
-
-
-def _our_change(pool: Pool, size: int) -> _Change | None:
-    change = _changes_of(pool).get(pool.file)
-    return change if change and (change.size, change.pid) == (size, os.getpid()) else None
-
-
-def _note_loaded_under(room: Room, pools: Sequence[Pool]) -> None:
-    """Note the pools that are only as small as they are because they loaded during a pin."""
-    for pool in pools:
-        size = pool.get()
-        is_new = pool.file not in _Process.known_files and not _our_change(pool, size)
-        if is_new and not room.stated_size(pool) and size in (room.threads, len(room.cpus)):
-            _changes_of(pool)[pool.file] = _Change(size, _UNLIMITED, 0, os.getpid())
-
-
-def _resize(pools: Sequence[Pool], before: Room, must_lower: bool) -> None:
-    """Apply the module's rule. Unless `must_lower`, only earlier changes are kept up to date."""
-    process_room = _Process.room or before
-    thread_room = _room_here() or before
+    thread_room = _thread_rooms.get(mask, process_room) if mask in THREAD_MASKS else process_room
     # All sizes are read first, since setting PyTorch's count sets OpenMP's too.
     for pool, size in [(pool, pool.get()) for pool in pools]:
         room = thread_room if pool.per_thread else process_room
-        change = _our_change(pool, size)
-        if not change and must_lower and size > max(room.most, room.stated_size(pool)):
-            change = _Change(size, size, len(before.cpus), os.getpid())
-        if change:
-            wanted = _wanted_size(pool, change, room)
-            if wanted != size:
-                pool.set(wanted)
-            _changes_of(pool)[pool.file] = change._replace(size=pool.get())
+        changes: dict[str, _Change] = vars(_thread_changes) if pool.per_thread else _changes
+        original = _original_size(pool, size, changes.get(pool.file))
+        if original == _UNLIMITED:
+            wanted = room.natural_size(pool)
+        elif room.is_tight and original > max(room.most, room.stated_size(pool)):
+            wanted = room.threads
+        else:
+            wanted = original
+        if wanted != size:
+            pool.set(wanted)
+        changes[pool.file] = _Change(pool.get(), original, os.getpid())
 
 
-def _wanted_size(pool: Pool, change: _Change, room: Room) -> int:
-    if change.original == _UNLIMITED:
-        return room.natural_size(pool)
-    has_its_cpus_back = len(room.cpus) >= change.original_cpus and not room.misleads
-    return change.original if change.original <= room.most or has_its_cpus_back else room.threads
+def _original_size(pool: Pool, size: int, last: _Change | None) -> int:
+    """Return the size that a pool would have without topomap, given the one that it has."""
+    if last:
+        return last.original if (last.size, last.pid) == (size, os.getpid()) else size
+    room = _sized_under.get(pool.file)
+    if room and room.is_ours and not room.stated_size(pool):  # It loaded during a pin.
+        return _UNLIMITED if size in (room.threads, len(room.cpus)) else size
+    return size
 
 
 def _start_team(file: str) -> None:

@@ -105,6 +105,7 @@ def main(args: argparse.Namespace) -> int:
     )
     how = {
         "before_start": True,
+        "command": args.command,
         "follow": args.follow,
         "strict": args.strict,
         "dry_run": args.dry_run,

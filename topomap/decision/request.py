@@ -33,6 +33,7 @@ class Observation(NamedTuple):
     found: CpuSet  # the same, before topomap bound it or an ancestor
     pid: int | None = None
     before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
+    command: Sequence[str] = ()  # what `run` is going to start
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False
     is_x86_64: bool = True

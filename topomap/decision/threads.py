@@ -5,6 +5,7 @@ do harm: joblib and torchrun limit their own workers' threads only if OMP_NUM_TH
 So a count is exported only where the mask would mislead.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from topomap.decision.layout import is_share
@@ -19,6 +20,8 @@ from topomap.placement.values import Placement
 TOPOMAP_THREADS = "TOPOMAP_THREADS"
 _POCL_THREADS = POCL.variables[0]  # Every release of PoCL reads this name.
 COUNT_NAMES = (TOPOMAP_THREADS, OMP_THREADS, MKL_THREADS, _POCL_THREADS)
+# These start their ranks with OMP_NUM_THREADS=1, which any count of topomap's would override.
+_TORCH_LAUNCHERS = r"(^|[\s/])(torchrun|torch\.distributed\.(run|launch)|accelerate launch)(\s|$)"
 
 
 def part_of_quota(case: Situation, layout: Layout) -> int | None:
@@ -60,7 +63,8 @@ def count_variables(
         return {}
     env, names = case.env, []
     is_narrowed = not layout.cause and placement.cpus < case.machine.cpus
-    if env.may_set(OMP_THREADS) and env.may_set(MKL_THREADS):
+    limits_itself = bool(re.search(_TORCH_LAUNCHERS, " ".join(case.seen.command)))
+    if env.may_set(OMP_THREADS) and env.may_set(MKL_THREADS) and not limits_itself:
         if sets_places or (misleads and is_one_of_several(case, layout)):
             names.append(OMP_THREADS)
         elif misleads or (is_narrowed and not case.seen.is_x86_64):
