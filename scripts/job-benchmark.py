@@ -34,11 +34,13 @@ from topomap.sysfs.tree import LiveRoot
 
 RUN = [sys.executable, "-m", "topomap", "run"]
 PROGRAM = str(Path(__file__).with_name("benchmark-jobs.py"))
+RANKS_PROGRAM = str(Path(__file__).with_name("benchmark-ranks.py"))
+TORCHRUN = ["-m", "torch.distributed.run", "--standalone"]
 CPU_CGROUPS = read_hierarchies(Files(LiveRoot())).get("cpu")
 MACHINE = topomap.load()
 USABLE = sum(bool(core & MACHINE.allowed_cpus) for core in MACHINE.cores)
 HALF, QUARTER = max(USABLE // 2, 1), max(USABLE // 4, 1)
-REFERENCES = ("`taskset`", "unpinned")
+REFERENCES = ("`taskset`", "unpinned", "`run --follow --slice`")
 
 
 class Route(NamedTuple):
@@ -49,12 +51,13 @@ class Route(NamedTuple):
 
 
 class Job(NamedTuple):
-    program: str  # its name in benchmark-jobs.py
+    program: str  # its name in the script
     needs: str  # a module
     routes: dict[str, Route]
     cores: int = USABLE  # for each worker
     workers: int = 1
     quota: int | None = None
+    script: str = PROGRAM
 
 
 def narrowed(program: str, needs: str, cores: int, workers: int = 1) -> Job:
@@ -77,12 +80,27 @@ def narrowed(program: str, needs: str, cores: int, workers: int = 1) -> Job:
 
 def whole(program: str, needs: str, quota: int | None = None, ranks: int = 1) -> Job:
     """A job under `run` with no option. Several ranks are started by torchrun, inside `run`."""
-    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+    torchrun = [*TORCHRUN, f"--nproc-per-node={ranks}"]
     plain = Route(starts_workers=True, python_options=torchrun if ranks > 1 else ())
     routes = {"unpinned": plain, "`run`": plain._replace(before=[*RUN, "--"])}
     if quota:  # This is what `run` gives a launcher that a script hides from it.
         routes["`MKL_NUM_THREADS`"] = plain._replace(before=["env", f"MKL_NUM_THREADS={quota}"])
     return Job(program, needs, routes, workers=ranks, quota=quota)
+
+
+def four_gpus(program: str) -> Job:
+    """Four of torchrun's ranks on a built machine with four GPUs, all with equal thread counts."""
+    env = ["env", f"OMP_NUM_THREADS={QUARTER}", "GLOO_SOCKET_IFNAME=lo"]
+    run, torchrun = [RANKS_PROGRAM, "topomap", "run"], [*TORCHRUN, "--nproc-per-node=4"]
+    follow = [*env, sys.executable, *run, "--follow"]
+    routes = {
+        "unpinned": Route(env, "nothing", True, torchrun),
+        "`run --follow --slice`": Route([*follow, "--slice", "--"], "select", True, torchrun),
+        "`run --follow`": Route([*follow, "--"], "select", True, torchrun),
+        "`run`": Route(env, "nothing", True, [*torchrun, *run, "--", sys.executable]),
+        "`pin()` before the imports": Route(env, "before", True, torchrun),
+    }
+    return Job(program, "torch", routes, workers=4, script=RANKS_PROGRAM)
 
 
 def runnable_jobs() -> dict[str, Job]:
@@ -99,6 +117,9 @@ def runnable_jobs() -> dict[str, Job]:
         jobs["pocl"] = narrowed("pocl", "pyopencl", QUARTER)
     if USABLE >= 4:
         jobs["four"] = narrowed("step", "torch", QUARTER, workers=4)
+    if MACHINE.allowed_cpus == topomap.CpuSet(range(os.cpu_count() or 1)):
+        for program in ("even", "training", "heavy_rank", "rank_0_alone", "decoding"):
+            jobs[program] = four_gpus(program)
     if CPU_CGROUPS and os.access(f"/{CPU_CGROUPS.mount.path}", os.W_OK):
         jobs["quota-step"] = whole("step", "torch", QUARTER)
         jobs["quota-joblib"] = whole("joblib", "sklearn", QUARTER)
@@ -137,7 +158,7 @@ class Arm:
         self.size, self.workers, self.processes = job.workers, [], []
         cgroup = stack.enter_context(under_quota(job.quota, folder.name)) if job.quota else []
         python = [sys.executable, *route.python_options]
-        program = [PROGRAM, job.program, route.how, address, str(job.cores), str(job.workers)]
+        program = [job.script, job.program, route.how, address, str(job.cores), str(job.workers)]
         environments = [{}]
         if job.workers > 1 and not route.starts_workers:
             size = {"LOCAL_WORLD_SIZE": str(job.workers)}

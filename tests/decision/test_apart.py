@@ -70,12 +70,11 @@ IN_BLOCKS, IN_TURN = [rank // 2 for rank in range(16)], [*range(8)] * 2
         pytest.param(IN_TURN[::-1], 8, id="two ranks a GPU, in turn from the last"),
         pytest.param([0, 4, 1, 5, 2, 6, 3, 7], 16, id="a GPU each, in any order"),
         pytest.param([2, 3, 4, 5, 6, 7], 16, id="fewer ranks than GPUs get their slices"),
-        pytest.param([7, 7], 32, id="no more ranks than neighbouring GPUs may choose any"),
         pytest.param([*range(8), *range(4)], 8, id="an uneven deal, in turn"),
     ],
 )
-def test_ranks_that_choose_their_gpus_are_apart(how, gpus, cores):
-    ranks = placed(how(server(), gpus))
+def test_ranks_that_choose_their_gpus_and_ask_for_slices_are_apart(how, gpus, cores):
+    ranks = placed(how(server(), gpus, slice=True))
     assert_disjoint([rank.cpus for rank in ranks], len(gpus))
     assert {(rank.threads, rank.fit, rank.shared) for rank in ranks} == {(cores, "local", False)}
     assert [rank.devices for rank in ranks] == [(f"gpu:{gpu}",) for gpu in gpus]
@@ -83,26 +82,24 @@ def test_ranks_that_choose_their_gpus_are_apart(how, gpus, cores):
 
 def test_ranks_that_name_two_gpus_each_have_the_slices_of_both():
     pairs = ["0,1", "2,4", "3,5", "6,7"]
-    ranks = placed(naming(server(), pairs, smt=False))
+    ranks = placed(naming(server(), pairs, smt=False, slice=True))
     assert [str(rank.cpus) for rank in ranks] == ["0-31", "32-47,64-79", "48-63,80-95", "96-127"]
 
 
 def test_a_rank_of_an_uneven_deal_is_shared_unless_its_gpu_fits_the_order():
-    ranks = placed(naming(server(), [rank // 2 for rank in range(12)]))
+    ranks = placed(naming(server(), [rank // 2 for rank in range(12)], slice=True))
     assert [rank.shared for rank in ranks[:4]] == [False, False, False, True]
 
 
 @pytest.mark.parametrize("how", [naming, selecting])
 def test_ranks_that_choose_part_of_a_group_are_shared(how):
-    first, second, *_ = placed(how(server(), [0, 1, 2, 3], gpus_per_worker=2))
+    first, second, *_ = placed(how(server(), [0, 1, 2, 3], gpus_per_worker=2, slice=True))
     assert first.cpus == second.cpus and first.shared and second.shared
-    two = placed(how(server(), [0, 1], gpus_per_worker=2))
-    assert not two[0].cpus & two[1].cpus and not two[0].shared
 
 
-def test_a_count_of_cores_that_not_every_seat_can_have_is_a_guess():
+def test_a_count_of_cores_beyond_the_slice_gives_shared_cores_and_that_many_threads():
     ranks = placed(naming(server(), [0, 4], cores_per_worker=40, smt=False))
-    assert [(str(r.cpus), r.shared) for r in ranks] == [("0-39", True), ("64-103", True)]
+    assert [(len(r.cpus), r.threads, r.shared) for r in ranks] == [(61, 40, True)] * 2
 
 
 def test_a_rank_with_a_gpu_that_is_not_the_jobs_is_shared():
@@ -145,7 +142,9 @@ def test_tasks_that_may_open_only_their_own_gpu_divide_the_cpuset(allowed, gpus,
 def test_flux_ranks_that_name_their_gpus_go_by_the_likely_size():
     flux = {"FLUX_JOB_NNODES": "2", "FLUX_JOB_SIZE": "32"}
     ranks = [
-        Program(server()).child(FLUX_TASK_LOCAL_ID=str(rank), **flux).bind(near=f"cuda:{gpu}")
+        Program(server())
+        .child(FLUX_TASK_LOCAL_ID=str(rank), **flux)
+        .bind(near=f"cuda:{gpu}", omp=True)
         for rank, gpu in enumerate(IN_BLOCKS)
     ]
     assert_disjoint([rank.placement.cpus for rank in ranks], 16)
@@ -181,7 +180,7 @@ def test_whole_jobs(seed):
     options = {name: rng.choice(OPTIONS[name]) for name in rng.sample(list(OPTIONS), seed % 4)}
     order, turns = rng.sample(range(count), count), rng.choice([0, 0, 1, 2, 3])
     if how in ("shown", "withheld"):
-        options |= {"slice": True} if rng.random() < 0.8 else {}
+        options |= {"slice": True} if rng.random() < 0.5 else {}
         order = sorted(order, key=lambda gpu: machine.catalog.visible[gpu].name) if turns else order
     gpus = rng.choice([order * turns, sorted(order * turns, key=order.index)])
     gpus = gpus or order[: rng.randint(1, count)]
@@ -204,3 +203,34 @@ def test_whole_jobs(seed):
             machine.cpus if "rebind" in options else machine.allowed_cpus
         )
         assert not (len(ranks) > 1 and rank.placement.shared and "OMP_PLACES" in rank.env)
+
+
+@pytest.mark.parametrize("seed", range(200))
+def test_whole_jobs_on_shared_cores(seed):
+    """A rank, or several, for every GPU. None asks for cores of its own."""
+    rng = random.Random(seed)
+    while (count := len((machine := generate(rng)).catalog.visible)) < 2:
+        pass
+    order, turns = rng.sample(range(count), count), rng.choice([1, 1, 2, 3])
+    gpus = rng.choice([order * turns, sorted(order * turns, key=order.index)])
+    how = (naming, selecting, tasks, None)[seed % 4]
+    if how:
+        ranks = placed(how(machine, gpus, **({"counted": True} if how is tasks else {})))
+    else:
+        ranks = placed(torchrun(machine, n, len(gpus)) for n in range(len(gpus)))
+    assert_apart_or_shared(machine, ranks)
+
+    def cores(cpus):
+        return {machine.core_numbers[cpu] for cpu in cpus}
+
+    used = cores(CpuSet().union(*(rank.cpus for rank in ranks)))
+    if len(machine.catalog.candidates) != count or (
+        how is tasks and machine.allowed_cpus != machine.cpus
+    ):
+        return  # Hidden GPUs have slices too, or each task takes the cpuset for its own.
+    slices = {worker.devices: worker.cpus for worker in topomap.plan(machine, slice=True)}
+    assert all(slices[rank.devices] <= rank.cpus for rank in ranks)
+    widened = topomap.plan(machine, slice=True, widen="package")
+    assert used >= cores(CpuSet().union(*(worker.cpus for worker in widened)))
+    if all(rank.threads > 1 for rank in ranks):  # A rank has one thread even with no core for it.
+        assert sum(rank.threads for rank in ranks) <= len(used)

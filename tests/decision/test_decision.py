@@ -17,16 +17,17 @@ ONE_GPU = {"CUDA_VISIBLE_DEVICES": "6"}
 @pytest.mark.parametrize(
     ("launcher", "theirs", "expected"),
     [
-        (TORCHRUN, ONE_GPU, ("24-31", False)),  # all ranks see this GPU, so they divide its cores
-        (TORCHRUN, {}, ("16-31", True)),
-        (TORCHRUN, None, ("16-31", True)),
-        (SLURM, ONE_GPU, ("16-31", True)),  # each task's may differ from the daemon's
+        (TORCHRUN, ONE_GPU, True),
+        (TORCHRUN, {}, False),
+        (TORCHRUN, None, False),
+        (SLURM, ONE_GPU, False),  # each task's may differ from the daemon's
     ],
 )
 def test_whether_ranks_see_the_same_gpu(launcher, theirs, expected):
+    """Ranks that all see it divide its slice. Otherwise each is taken to have a GPU of its own."""
     machine = SERVER_OF_8.load(env=launcher | ONE_GPU)
-    placement = decided(machine, {"launcher_env": theirs}).bindings[0].placement
-    assert (str(placement.cpus), placement.shared) == expected
+    placement = decided(machine, {"launcher_env": theirs}, slice=True).bindings[0].placement
+    assert len(placement.cpus) == (2 if expected else 4)
 
 
 @pytest.mark.parametrize(
@@ -40,7 +41,7 @@ def test_whether_ranks_see_the_same_gpu(launcher, theirs, expected):
 )
 def test_a_mask_that_is_not_the_launchers_is_the_ranks_own(env, theirs, expected):
     machine = SERVER_OF_8.load(env=env, allowed_cpus="0-7")
-    (binding,) = decided(machine, {"launcher_mask": CpuSet(theirs)}).bindings
+    (binding,) = decided(machine, {"launcher_mask": CpuSet(theirs)}, omp=True).bindings
     assert str(binding.placement.cpus) == expected
 
 

@@ -29,7 +29,7 @@ def test_every_route_applies_them():
             assert str(placement.cpus) == "1-3"
         with topomap.WorkerPool(2, mp_context="fork") as pool:
             assert str(pool.placements[0].cpus) == "1-8"
-    assert Followed(site()).selects(0).cpus == "1-4"
+    assert Followed(site()).selects(0).cpus == "1-15"
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_every_route_applies_them():
     ],
 )
 def test_ways_to_write_them(text):
-    rank = site(text).rank(0, 8).bind()
+    rank = site(text).task(0, 8).bind()
     assert (rank.cpus, messages(rank)) == ("1-4", [])
 
 
@@ -56,7 +56,7 @@ def test_ways_to_write_them(text):
     ],
 )
 def test_the_caller_wins(given, cpus):
-    rank = site().rank(0, 8).bind(**given)
+    rank = site().task(0, 8).bind(**given)
     assert (rank.cpus, messages(rank)) == (cpus, [])
 
 
@@ -66,8 +66,8 @@ def test_the_caller_can_turn_nics_off():
 
 
 def test_twice_equals_once():
-    once = site().rank(1, 8).bind()
-    assert site().bind(**RUN).rank(1, 8).bind(**RUN).bind(near="gpu:1").cpus == once.cpus == "5-8"
+    once = site().task(1, 8).bind()
+    assert site().bind(**RUN).task(1, 8).bind(**RUN).bind(near="gpu:1").cpus == once.cpus == "5-8"
     task = site(CUDA_VISIBLE_DEVICES="1").bind(slice=True, **RUN)
     assert task.child().bind(rank=0, size=1).child().bind(slice=True).cpus == task.cpus == "5-8"
     assert Followed(task).selects(1).cpus == "5-8"
@@ -114,7 +114,7 @@ def test_they_do_not_end_following():
     ],
 )
 def test_what_cannot_be_read_or_met_costs_a_warning_and_the_rest_applies(text, says):
-    rank = site(f"{text} --no-smt").rank(0, 8).bind()
+    rank = site(f"{text} --no-smt").task(0, 8).bind()
     assert rank.cpus == "0-3" and [says in each for each in messages(rank)] == [True]
     plan = topomap.plan(site(f"{text} --no-smt").machine)
     assert plan[0].cpus == rank.placement.cpus and says in plan.warnings[0].message
@@ -129,7 +129,7 @@ def test_a_follower_drops_a_count_that_its_ranks_cannot_all_have():
     job = Followed(site("--cores-per-worker 4"))
     assert job.selects(0).cpus == "0-3,32-35"
     crowded = job.selects(0, process=job.rank(0, 16))
-    assert crowded.cpus == "0-1,32-33" and "is ignored" in messages(crowded)[0]
+    assert crowded.placement.threads == 2 and "is ignored" in messages(crowded)[0]
 
 
 def test_a_default_that_makes_a_worker_remote_is_warned_of():

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from tests.decision.test_nesting import Program, shell
+from tests.decision.test_nesting import SHARED_5, Program, shell
 from tests.helpers import SERVER, assert_disjoint
 from topomap import CpuSet
 from topomap.decision.environment import Environment
@@ -37,7 +37,7 @@ def test_the_job_keeps_its_cores_and_gets_no_thread_count():
 
 
 def test_a_gpu_that_is_not_the_jobs_gives_only_its_slice():
-    job = Followed(shell(CUDA_VISIBLE_DEVICES="0,4"))
+    job = Followed(shell(CUDA_VISIBLE_DEVICES="0,4"), cores_per_worker=4)
     assert job.selects(1).cpus == "4-7"
 
 
@@ -61,10 +61,10 @@ def test_ranks_get_cores_of_their_own_in_any_order(seed, outside):
         gpus = rng.choice([gpus * 2, list(itertools.chain(*zip(gpus, gpus, strict=True)))])
     ranks = []
     for rank, gpu in enumerate(gpus):
-        job = Followed(shell().rank(rank, size) if outside else shell())
+        job = Followed(shell().rank(rank, size) if outside else shell(), slice=True)
         ranks.append(job.selects(gpu, process=job.rank(rank, size)).placement)
     assert_disjoint([rank.cpus for rank in ranks], size)
-    least = 16 // min(size, 4) // -(-size // 8)
+    least = 4 // -(-size // 8)
     assert all(rank.fit == "local" and len(rank.cpus) >= least for rank in ranks)
 
 
@@ -76,15 +76,9 @@ def test_more_ranks_than_gpus_in_blocks_or_in_turn(gpus):
         assert len({(rank * gpus // size, turn) for rank, turn in enumerate(turns)}) == size
 
 
-def test_few_ranks_on_one_of_many_gpus():
-    job = Followed(shell())
-    assert_disjoint([job.selects(0, process=job.rank(n, 4)).placement.cpus for n in range(4)], 4)
-    assert Followed(shell().rank(1, 2), cores_per_worker=8).selects(0).cpus == "8-15"
-
-
 def test_a_slurm_task_with_its_own_gpus_is_one_job():
     task = {"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
-    job = Followed(shell(**task))
+    job = Followed(shell(**task), slice=True)
     assert [job.selects(gpu).cpus for gpu in (0, 7)] == ["0-3", "28-31"]
     job = Followed(
         shell(**task | {"SLURM_STEP_TASKS_PER_NODE": "8"}, CUDA_VISIBLE_DEVICES="4"), slice=True
@@ -94,13 +88,13 @@ def test_a_slurm_task_with_its_own_gpus_is_one_job():
 
 def test_the_command(cli, refused):
     run = ("run", "--dry-run", "--follow", "--from", SERVER)
-    assert "on selecting gpu:7: CPUs 112-127,240-255" in cli(*run).out
+    assert "on selecting gpu:7: CPUs 112-127,240-255" in cli(*run, "--slice").out
     shares = cli(*run, "--json", "--cores-per-worker", 2, "--no-smt").json["shares"]
     assert [share["cpus"] for share in shares[::4]] == ["0-1", "64-65"]
     workers = cli(*run, "--json", "--per-gpu").json["workers"]
     assert len(workers) == 8 and not any("OMP_NUM_THREADS" in w["env"] for w in workers)
     assert "PYTHONPATH" not in cli(*run, "--env", "TOPOMAP_DISABLE=1").out
-    assert "only 128 may be used" in refused(*run, "--cores-per-worker", 99, status=125)
+    assert "only 128 may be used" in refused(*run, "--cores-per-worker", 129, status=125)
     assert "--omp" in refused(*run, "--omp", status=125)
 
 
@@ -134,12 +128,12 @@ def narrowed(mask):
 @pytest.mark.parametrize(
     ("mask", "env", "expected", "shared"),
     [
-        pytest.param("16-31", {}, "20-23", False, id="its share is within the mask"),
+        pytest.param("16-31", {}, SHARED_5, True, id="its share is within the mask"),
         pytest.param("0-1,16-17,24-25", {}, "16-17,24-25", True, id="the part near its GPU"),
         pytest.param("2-3", {}, "2-3", True, id="all of a far mask"),
-        pytest.param("0", {"OMP_PROC_BIND": "true"}, "20-23", False, id="OpenMP's first place"),
-        pytest.param("0-15", {"OMP_PLACES": "sockets"}, "20-23", False, id="a wide place"),
-        pytest.param("3", {"OMP_PLACES": "{3},{4}"}, "20-23", False, id="a listed place"),
+        pytest.param("0", {"OMP_PROC_BIND": "true"}, SHARED_5, True, id="OpenMP's first place"),
+        pytest.param("0-15", {"OMP_PLACES": "sockets"}, SHARED_5, True, id="a wide place"),
+        pytest.param("3", {"OMP_PLACES": "{3},{4}"}, SHARED_5, True, id="a listed place"),
         pytest.param("17", {"OMP_PROC_BIND": "true"}, "17", True, id="no place of OpenMP's"),
     ],
 )
@@ -153,10 +147,11 @@ def test_a_trainer_keeps_the_jobs_cores_until_it_selects_another_gpu():
     alone = {"by_multiprocessing": False}
     for job in (Followed(shell()), Followed(shell(TOPOMAP_OPTIONS="--cores-per-worker 4"))):
         assert job.selects(0, **alone).cpus == "0-31"
-        assert job.selects(0, 4, **alone).cpus == "0-3,16-19"
-        assert job.selects(0).cpus == job.selects(0, process=job.rank(0, 8), **alone).cpus == "0-3"
-    assert Followed(shell(), memory="bind").selects(0, **alone).cpus == "0-3"
-    assert job.selects(4, process=job.child(CUDA_VISIBLE_DEVICES="4"), **alone).cpus == "16-19"
+    job, shared_0 = Followed(shell()), "0-6,8-10,12-14"
+    assert job.selects(0, 4, **alone).cpus == f"{shared_0},16-22,24-26,28-30"
+    assert job.selects(0).cpus == job.selects(0, process=job.rank(0, 8), **alone).cpus == shared_0
+    assert Followed(shell(), memory="bind").selects(0, **alone).cpus == shared_0
+    assert job.selects(5, process=job.child(CUDA_VISIBLE_DEVICES="5"), **alone).cpus == SHARED_5
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ def share(cli, server):
     ],
 )
 def test_a_rank_takes_its_share(share, variables):
-    worker = share(variables)
+    is_torchrun = variables.startswith("LOCAL_RANK")  # Its ranks share cores unless they ask.
+    assert share(variables)["shared"] == is_torchrun
+    worker = share(variables, "--slice") if is_torchrun else share(variables)
     assert (worker["cpus"], worker["shared"], worker["warnings"]) == ("20-23", False, [])
     assert worker["env"] == {
         "TOPOMAP_DEVICE": "0000:34:00.0",
@@ -92,14 +94,15 @@ def test_an_uncertain_rank_is_not_pinned_but_keeps_its_index(share, tmp_path):
 @pytest.mark.parametrize("launcher", [SLURM, ""], ids=["srun", "ray"])
 def test_a_rank_that_sees_only_its_own_gpu(share, launcher):
     worker = share(f"{launcher} CUDA_VISIBLE_DEVICES=6")
-    assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:6"], "16-31", True)
+    cpus = "16-18,20-22,24-30" if launcher else "16-31"
+    assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:6"], cpus, True)
     worker = share(f"{launcher} CUDA_VISIBLE_DEVICES=6", "--slice")
     assert (worker["cpus"], worker["shared"]) == ("24-27", False)
 
 
 def test_naming_a_gpu_under_a_launcher(share):
-    assert share(TORCHRUN, "--near", "cuda:5")["cpus"] == "20-23"
-    assert share(TORCHRUN, "--near", "cuda:2")["cpus"] == "8-11"
+    assert share(TORCHRUN, "--near", "cuda:5")["cpus"] == "16-18,20-26,28-30"
+    assert share(TORCHRUN, "--near", "cuda:2", "--slice")["cpus"] == "8-11"
     assert share(TORCHRUN, "--near", "numa:0")["cpus"] == "10-11"
 
 
@@ -151,15 +154,19 @@ def test_a_task_keeps_all_the_gpus_that_slurm_gave_it(share, setting):
 def test_ranks_that_name_their_gpus_in_reverse_get_a_share_each(share):
     def cpus(rank):
         variables = f"LOCAL_RANK={rank} LOCAL_WORLD_SIZE=4 CUDA_VISIBLE_DEVICES=0,7"
-        return share(variables, "--near", f"cuda:{1 - rank % 2}")["cpus"]
+        return share(variables, "--near", f"cuda:{1 - rank % 2}", "--slice")["cpus"]
 
-    assert [cpus(rank) for rank in range(4)] == ["16-23", "8-15", "24-31", "0-7"]
+    assert [cpus(rank) for rank in range(4)] == ["28-29", "2-3", "30-31", "0-1"]
 
 
 @pytest.mark.parametrize("launcher", ["LOCAL_RANK", "FLUX_TASK_LOCAL_ID"])
 def test_a_rank_beyond_the_gpus_is_shared_where_the_number_of_ranks_is_unknown(share, launcher):
     worker = share(f"{launcher}=13")
-    assert (worker["devices"], worker["cpus"], worker["shared"]) == (["gpu:5"], "16-31", True)
+    assert (worker["devices"], worker["cpus"], worker["shared"]) == (
+        ["gpu:5"],
+        "16-18,20-26,28-30",
+        True,
+    )
 
 
 @pytest.mark.parametrize(

@@ -26,12 +26,20 @@ ROWS = {
         {"role": "follower", "near": "gpu:0", "job": JOB},
         "0-31 bound",
     ),
-    "Each rank sees only": (RANK | {"CUDA_VISIBLE_DEVICES": "6"}, {}, "16-31 bound shared threads"),
-    "The number of ranks is unknown": ({"LOCAL_RANK": "9"}, {}, "0-15 bound shared threads"),
+    "Each rank sees only": (
+        RANK | {"CUDA_VISIBLE_DEVICES": "6"},
+        {},
+        "16-18,20-22,24-30 bound shared threads",
+    ),
+    "The number of ranks is unknown": (
+        {"LOCAL_RANK": "9"},
+        {},
+        "0-2,4-10,12-14 bound shared threads",
+    ),
     "The launcher bound this rank": (BOUND, {}, "2-3 bound threads"),
-    "The rank names or selects": (RANK, {"near": "cuda:2"}, "8-11 bound threads"),
+    "The rank names or selects": (RANK, {"near": "cuda:2", "slice": True}, "8-11 bound threads"),
     "The rank has another target": (RANK, {"near": "numa:0"}, "10-11 bound threads"),
-    "Ranks share a mask": (RANK, {}, "20-23 bound threads"),
+    "Ranks share a mask": (RANK, {"slice": True}, "20-23 bound threads"),
 }
 
 

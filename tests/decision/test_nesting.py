@@ -31,12 +31,19 @@ class Program:
     def rank(self, rank, size):
         return self.child(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
 
+    def task(self, rank, size):
+        """A rank of Cray's PALS, which gets cores of its own."""
+        return self.child(PALS_LOCAL_RANKID=str(rank), PALS_LOCAL_SIZE=str(size))
+
     def decide(self, observed=None, **request):
         machine = topomap.Machine(self.machine.source._replace(env=self.env))
         return decided(machine, {"pid": self.pid} | (observed or {}), **request)
 
     def bind(self, observed=None, **request):
         (binding,), self.warnings, *_ = self.decide(observed, **request)
+        return self.started(binding)
+
+    def started(self, binding):
         with mock.patch.dict(os.environ, self.env, clear=True), stand_in(self.machine):
             os.environ.update(self.env)
             self.placement = Commit(binding).keep().placement
@@ -49,6 +56,10 @@ def shell(**env):
     return Program(SERVER.load(env=env))
 
 
+# The cores of its node, less the home cores of the GPUs beside it. Its slice is 20-23.
+SHARED_5 = "16-18,20-26,28-30"
+
+
 def rank_5():
     return shell().rank(5, 8).bind()
 
@@ -56,7 +67,7 @@ def rank_5():
 def test_ranks_divide_a_slice():
     job = shell(CUDA_VISIBLE_DEVICES="2,3").bind(slice=True, **RUN)
     assert job.cpus == "8-15"
-    assert [job.rank(n, 4).bind().cpus for n in range(4)] == ["8-9", "10-11", "12-13", "14-15"]
+    assert [job.task(n, 4).bind().cpus for n in range(4)] == ["8-9", "10-11", "12-13", "14-15"]
     assert job.child(CUDA_VISIBLE_DEVICES="3").bind(slice=True).cpus == "12-15"
 
 
@@ -69,29 +80,30 @@ def test_rebind_goes_back_to_the_share_and_no_further():
     job = shell(CUDA_VISIBLE_DEVICES="2,3").bind(slice=True, **RUN)
     for mask, launchers in (("8", "8"), ("1", "8-15")):  # by OpenMP in the launcher; by mpirun
         observed = {"mask": CpuSet(mask), "found": CpuSet(mask), "launcher_mask": CpuSet(launchers)}
-        assert job.rank(1, 2).bind(observed, rebind=True).cpus == "12-15"
+        assert job.task(1, 2).bind(observed, rebind=True).cpus == "12-15"
 
 
 def test_variables_from_another_machine_confine_nothing():
     job = shell(CUDA_VISIBLE_DEVICES="2,3").bind(slice=True, **RUN)
-    assert job.rank(1, 2).bind({"mask": CpuSet("0-31")}).cpus == "8-15"
+    assert job.task(1, 2).bind({"mask": CpuSet("0-31")}).cpus == "8-15"
 
 
 @pytest.mark.parametrize(
     ("request_", "expected"),
     [
-        ({}, "20-23"),
+        ({}, SHARED_5),
         ({"rank": 0, "size": 2}, "20-21"),
         ({"rank": 1, "size": 2}, "22-23"),
         ({"rank": 5, "size": 8}, "22"),
-        ({"rank": 3}, "20-23"),
-        ({"size": 8}, "20-23"),
+        ({"rank": 3}, SHARED_5),
+        ({"size": 8}, SHARED_5),
         ({"cores_per_worker": 1}, "20"),
-        ({"near": "cuda:5"}, "20-23"),
-        ({"near": "numa:1"}, "20-23"),
+        ({"near": "cuda:5"}, SHARED_5),
+        ({"near": "numa:1"}, SHARED_5),
+        ({"slice": True}, "20-23"),
         ({"near": "cpu:21"}, "21"),
         ({"near": "cpu:2"}, "2"),
-        ({"near": "cuda:2"}, "8-11"),
+        ({"near": "cuda:2"}, "0-2,4-6,8-14"),
     ],
 )
 def test_a_ranks_data_loader(request_, expected):
@@ -113,7 +125,8 @@ def test_a_process_replaces_its_own_pin_but_not_what_run_gave_it():
 
 def test_peers():
     first = shell().bind(rank=0, size=8)
-    assert first.child().bind(rank=5, size=8).cpus == first.rank(5, 8).bind().cpus == "20-23"
+    assert first.child().bind(rank=5, size=8).cpus == "20-23"
+    assert first.rank(5, 8).bind().cpus == SHARED_5
     assert first.child().bind(rank=1, size=2).cpus == "2-3"
     assert len(first.decide(role="workers", **RUN).bindings) == 8
 
@@ -127,21 +140,21 @@ def test_only_a_rank_0_has_peers():
 
 def test_lightnings_peers_have_no_size():
     for first in (shell().bind(rank=0, size=8), shell(LOCAL_RANK="0").bind()):
-        assert first.child(LOCAL_RANK="5").bind().cpus == "20-23"
-    assert shell().rank(0, 2).bind().rank(1, 4).bind().cpus == "2-3"
+        assert first.child(LOCAL_RANK="5").bind().cpus == SHARED_5
+    assert shell().rank(0, 2).bind().rank(1, 4).bind(slice=True).cpus == "1"
 
 
 def test_a_rank_that_is_said_again_keeps_its_share():
     task = shell(SLURM_LOCALID="5", SLURM_STEP_TASKS_PER_NODE="8").bind(**RUN)
     assert task.rank(5, 8).bind().cpus == task.child(LOCAL_RANK="5").bind().cpus == "20-23"
-    assert task.rank(5, 8).child(TORCHELASTIC_RUN_ID="x").bind().cpus == "22"
+    assert task.rank(5, 8).child(TORCHELASTIC_RUN_ID="x").bind(slice=True).cpus == "22"
     assert task.child().bind(rank=5, size=8).cpus == "22"
     assert task.bind(rank=5, size=8).cpus == "20-23"
 
 
 def test_one_flux_task_a_node_holds_no_share():
     task = shell(FLUX_TASK_LOCAL_ID="0", FLUX_JOB_NNODES="2", FLUX_JOB_SIZE="2").bind(**RUN)
-    assert task.rank(5, 8).bind().cpus == "20-23"
+    assert task.rank(5, 8).bind().cpus == SHARED_5
 
 
 def test_another_gpu_is_planned_from_the_nearest_placement_that_has_it():
@@ -155,7 +168,7 @@ def test_another_gpu_is_planned_from_the_nearest_placement_that_has_it():
 def test_an_inner_launcher_counts_even_if_the_outer_one_ranks_higher():
     inner = rank_5().child(OMPI_COMM_WORLD_LOCAL_RANK="1", OMPI_COMM_WORLD_LOCAL_SIZE="2")
     assert inner.bind().cpus == "22-23"
-    assert rank_5().child(TORCHELASTIC_RUN_ID="none").bind().cpus == "22"
+    assert rank_5().child(TORCHELASTIC_RUN_ID="none").bind(slice=True).cpus == "22"
 
 
 def test_a_whole_jobs_placement_confines_nothing():
@@ -231,7 +244,7 @@ def test_whole_situations(seed):
             assert rank.child().bind().placement == placement
             if "TOPOMAP_THREADS" in rank.env:
                 assert int(rank.env["TOPOMAP_THREADS"]) <= len(placement.cpus)
-        if not limit and machine.catalog.visible and "SLURM" not in names[0]:
+        if not limit and machine.catalog.visible and "MPI" in names[0]:
             assert [rank.placement.cpus for rank in ranks] == [
                 w.cpus for w in topomap.plan(machine, size)
             ]

@@ -134,7 +134,7 @@ def test_run_shows_only_the_picked_gpus(cli, refused):
         ("64-79,192-207", "4", "mlx5_4"),
         ("80-95,208-223", "5", "mlx5_5"),
     ]
-    shares = cli(*run, 2, "--json", "--follow").json["shares"]
+    shares = cli(*run, 2, "--json", "--follow", "--slice").json["shares"]
     assert [share["cpus"] for share in shares] == [worker["cpus"] for worker in workers]
     assert "3 may be used" in refused(*run, 4, status=125)
     rank = ("--env", "LOCAL_RANK=0", "--env", "LOCAL_WORLD_SIZE=2")

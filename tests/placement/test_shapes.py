@@ -119,8 +119,8 @@ def test_ranks_that_see_one_gpu_widen_into_their_own_part():
     for rank, expected in enumerate(topomap.plan(site(JUWELS), widen="package")):
         alone = {"CUDA_VISIBLE_DEVICES": str(rank), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
         task = {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": "4"}
-        for env, options in ((alone | task, {}), (alone, {"slice": True})):
-            (binding,), warnings, *_ = decided(site(JUWELS, env=env), widen="package", **options)
+        for env in (alone | task, alone):
+            (binding,), warnings, *_ = decided(site(JUWELS, env=env), widen="package", slice=True)
             assert (binding.placement.cpus, list(warnings)) == (expected.cpus, [])
 
 
@@ -217,7 +217,7 @@ def test_omp():
 
 
 def test_omp_does_not_pile_the_threads_of_several_ranks_on_one_core():
-    rank = shell(CUDA_VISIBLE_DEVICES="1").rank(1, 8).bind(omp=True, **RUN)
+    rank = shell(CUDA_VISIBLE_DEVICES="5").rank(1, 16).bind(omp=True, **RUN)
     assert "OMP_PROC_BIND" not in rank.env and [w.code for w in rank.warnings] == ["omp-unset"]
 
 

@@ -50,7 +50,7 @@ def test_ranks_divide_a_lone_card_that_they_all_see():
         packages=1, cores_per_node=2, threads_per_core=1, gpus=1, vendor="intel", partitions=2
     )
     env = variables("COMPOSITE") | {"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
-    assert str(decided(built.load(env=env)).bindings[0].placement.cpus) == "1"
+    assert str(decided(built.load(env=env), omp=True).bindings[0].placement.cpus) == "1"
 
 
 def test_withheld_cards_are_not_counted():

@@ -21,6 +21,7 @@ from topomap.cli.common import (
 from topomap.decision.plan import plan_for
 from topomap.decision.request import POLICIES, Request
 from topomap.exports import EXPORTS, export, exports_of
+from topomap.placement.idle import idle_nodes
 from topomap.placement.values import Plan
 
 
@@ -39,6 +40,8 @@ def main(args: argparse.Namespace) -> int:
     machine, form = load_machine(args), "json" if args.json else args.format
     options = plan_options(args) | {"nic": form not in EXPORTS}
     workers, request = plan_for(machine, args.workers, Request(options=options, memory=args.memory))
+    if form not in EXPORTS:
+        workers.warnings += tuple(idle_nodes(machine, workers, request.options))
     if form != "json":
         note_defaults(request.defaults.values())
     if form in EXPORTS:

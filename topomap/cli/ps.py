@@ -11,7 +11,7 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine, seconds
 from topomap.discovery.warnings import warnings_for
-from topomap.processes.sample import explain, sample
+from topomap.processes.sample import Load, explain, sample
 from topomap.processes.survey import survey
 from topomap.views.processes import process_document, processes_table
 
@@ -32,13 +32,16 @@ def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
     device = machine.device(args.device) if args.device else None
     notices = warnings_for(machine, [device] if device else None)
-    tree = bool(args.tree or args.sample)  # it is often the loaders that starve
+    checks = args.check or args.strict
+    tree = bool(args.tree or args.sample or checks)  # It is often the loaders that starve.
     processes, unjudged = survey(machine, args.pids, device, notices, tree=tree)
-    loads = sample([p.pid for p in processes], args.sample) if args.sample and processes else {}
-    causes = explain(processes, loads) if loads else []
+    loads: dict[int, Load] = {}
+    causes = []
+    if args.sample and processes:
+        loads, busy = sample([p.pid for p in processes], args.sample)
+        causes = explain(processes, loads, busy)
     held_back = {pid for cause in causes for pid in cause.pids}
     processes = [p._replace(problem=p.problem or p.pid in held_back) for p in processes]
-    checks = args.check or args.strict
     if args.json:
         entries = [process_document(p, loads.get(p.pid), threads=args.threads) for p in processes]
         findings = {"findings": [cause._asdict() for cause in causes]} if args.sample else {}

@@ -1,6 +1,7 @@
 """Bind to the cores near a GPU, then run a command.
 
-Under torchrun, srun, mpirun, PALS or Flux, each rank takes its own share.
+Under srun, mpirun, PALS or Flux, each rank takes cores of its own. The ranks of
+torchrun, and followed workers, share the cores near their GPU unless you give --slice.
 With --per-gpu or --workers, topomap starts the workers itself.
 
 examples:
@@ -130,6 +131,10 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     shares = decision.shares() if args.dry_run or args.verbose else []
     later = [f"on selecting {','.join(s.devices)}: CPUs {s.cpus}; {s.reason}" for s in shares]
     if args.dry_run:
+        from topomap.placement.idle import idle_nodes
+
+        placed = [each.placement for each in bindings if each.holder and each.holder.is_share]
+        decision.warnings.extend(idle_nodes(machine, shares or placed, decision.options))
         entries = [each.placement.as_json() | {"env": each.variables} for each in bindings]
         lines = [line for each in bindings for line in (_account(each), *_settings(each))]
         followed = {"shares": [share.as_json() for share in shares]} if args.follow else {}

@@ -89,7 +89,9 @@ def _workers_in_rank(case: Situation, layout: Layout, planned: Planned) -> Itera
         return
     has_own_gpus = task.own_gpus or case.named.devices or not case.devices
     own = lay_out(task)
-    has_own_slice = own.slices is not None and len(own.workers) == 1 and not own.shared
+    has_own_slice = (
+        own.cores == "own" and own.slices is not None and len(own.workers) == 1 and not own.shared
+    )
     if not (has_own_gpus and (me.bound or has_own_slice)):
         total = f"{me.size * len(planned)} processes" if me.size else "all of them"
         yield Notice(
@@ -124,7 +126,9 @@ def _remote(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notic
     # A worker that would be local but for these options is remote on request.
     usual = {"cores_per_worker": None, "reserve": None, "p_cores": False, "priority_cores": False}
     asked = {name: value for name, value in usual.items() if name not in case.request.defaults}
-    unasked = allot(case._replace(request=case.request.with_values(asked)), layout)
+    # Nor is a worker misplaced just because it keeps the far cores of its job's cpuset too.
+    near_only = layout._replace(cores="own") if layout.cores == "all" else layout
+    unasked = allot(case._replace(request=case.request.with_values(asked)), near_only)
     if far := [a for a, b in zip(planned, unasked, strict=True) if a.fit == b.fit == "remote"]:
         names = listing(list(dict.fromkeys(name for worker in far for name in worker.devices)), 4)
         cpus = CpuSet().union(*(worker.cpus for worker in far))

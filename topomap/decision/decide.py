@@ -6,7 +6,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from topomap.decision import threads, variables
-from topomap.decision.allot import allot, left_alone, not_pinned
+from topomap.decision.allot import allot, left_alone, not_pinned, sharing_of
 from topomap.decision.checks import check
 from topomap.decision.conflicts import OPENMP_PLACES, conflicts
 from topomap.decision.defaults import VARIABLE
@@ -16,6 +16,7 @@ from topomap.decision.launchers import read_rank
 from topomap.decision.layout import is_share, lay_out
 from topomap.decision.plan import network_for, with_priority_reasons
 from topomap.decision.request import PER_WORKER, POLICIES, Binding, Decision, Observation, Request
+from topomap.decision.sharing import keeps_cpuset
 from topomap.decision.situation import Layout, Situation, find_situation
 from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
@@ -49,7 +50,8 @@ def decide(machine: Machine, seen: Observation, request: Request) -> Decision:
         warnings.extend(_conflicts(env, bindings, left_on))
     warnings.extend(_shortfalls(seen, bindings))
     bindings = [b if b.placement.memory_nodes else b._replace(memory=None) for b in bindings]
-    return Decision(bindings, warnings, defaults=tuple(request.defaults.values()))
+    defaults = tuple(request.defaults.values())
+    return Decision(bindings, warnings, defaults=defaults, options=request.options)
 
 
 def _may_start_workers(case: Situation, layout: Layout) -> bool:
@@ -201,6 +203,10 @@ def _holder(case: Situation, layout: Layout, placement: Placement, quota: int | 
         pinned_by=pinned_by,
         rank=rank,
         gave_rank=request.rank is not None,
+        is_started=request.role == "workers",
+        shared=placement.shared,
+        keeps_cpuset=layout.cores == "all" and keeps_cpuset(case, layout),
+        sharing=sharing_of(case, layout, placement),
     )
 
 

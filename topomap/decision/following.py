@@ -1,7 +1,7 @@
 """`--follow`: the binding of a job as a whole, and what its processes are told of it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from topomap.decision.allot import allot, planner_for
@@ -41,7 +41,7 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
     decide(machine, as_worker, trial if job.gpus else trial._replace(role="process", job=None))
     if request.role == "workers":
         decision = decide(machine, seen, request._replace(job=job))
-    decision = decision._replace(defaults=tuple(request.defaults.values()))
+    decision = decision._replace(defaults=tuple(request.defaults.values()), options=request.options)
     if not is_disabled(seen.env):
         if os.pathsep in hook.folder:
             decision.warnings.add(
@@ -56,7 +56,10 @@ def decide_job(machine: Machine, seen: Observation, request: Request, hook: Hook
         library = {THREADPOOLCTL: hook.threadpoolctl} if hook.threadpoolctl else {}
         for binding in decision.bindings:
             binding.variables.update({FOLLOW: job.encode(), "PYTHONPATH": paths, **library})
-    return decision._replace(shares=lambda: list(_shares(machine, as_worker, request, job)))
+    started = [each.placement for each in decision.bindings if request.role == "workers"]
+    return decision._replace(
+        shares=lambda: list(_shares(machine, as_worker, request, job, started))
+    )
 
 
 def follower(job: Job, selected: Iterable[str]) -> Request:
@@ -72,6 +75,8 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     options = {name: _for_json(given[name]) for name in (*PER_WORKER, *_FOR_BOTH)}
     # The job's CPUs lack the reserved ones already, and "1/l3" would take more from its workers.
     options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
+    # Workers that topomap starts have cores of their own, whichever GPUs they go on to select.
+    options["slice"] = given["slice"] or request.role == "workers"
     is_rank = binding.holder and binding.holder.rank
     return Job(
         cpus=cpus,
@@ -83,6 +88,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
         warned=tuple(warning.code for warning in decision.warnings),
         pid=seen.pid,
         defaults=request.defaults,
+        sharing=binding.holder.sharing if binding.holder else None,
     )
 
 
@@ -91,11 +97,17 @@ def _for_json(value: Any) -> object:
     return list(map(plain, value)) if is_list else value
 
 
-def _shares(machine: Machine, seen: Observation, request: Request, job: Job) -> Iterator[Placement]:
-    """What a process of the job would get on selecting each GPU."""
+def _shares(
+    machine: Machine, seen: Observation, request: Request, job: Job, started: Sequence[Placement]
+) -> Iterator[Placement]:
+    """What a worker would get on selecting each GPU. Those that topomap `started` keep theirs."""
+    dealt = {name: worker for worker in reversed(started) for name in worker.devices}
     first = find_situation(machine, seen, follower(job, job.gpus[:1]), Environment(seen.env))
     planner = planner_for(first)
     for gpu in job.gpus:  # A follower's scope and rank do not depend on its GPU.
+        if gpu in dealt:
+            yield dealt[gpu]
+            continue
         own = follower(job, [gpu])
         case = first._replace(request=own, named=find_named(machine, own))
         (placement,) = allot(case, lay_out(case), planner)

@@ -17,6 +17,7 @@ class Launcher:
     copies_rank = False  # job scripts copy another launcher's rank into its variable
     assigns_gpus = False  # it may give each rank its own GPUs, whatever its own process sees
     starts_launchers = False  # its only rank on a machine is likely to start workers of its own
+    starts_training = False  # its ranks take turns at work on the CPU, so they share cores
     job_variables: tuple[str, ...] = ()  # they tell its ranks from those of an outer one
 
     def __init__(
@@ -72,7 +73,7 @@ class Launcher:
 
 
 class Torchrun(Launcher):
-    copies_rank = True
+    copies_rank = starts_training = True
     job_variables = ("TORCHELASTIC_RUN_ID",)
 
     def imitator(self, env: Env) -> str | None:

@@ -5,8 +5,10 @@ from typing import Final
 
 from topomap.decision.launchers import Rank
 from topomap.decision.request import PER_WORKER
+from topomap.decision.sharing import with_cores
 from topomap.decision.situation import Layout, Situation
 from topomap.model.errors import PlanError
+from topomap.placement.closest import closest, dealt
 from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups
 from topomap.placement.options import DEFAULTS
 
@@ -20,8 +22,11 @@ _ABOUT_CORES: Final = (
 Rule = Callable[[Situation], Layout | None]
 
 
-def lay_out(case: Situation, after: Rule | None = None) -> Layout:
-    """By the first rule that fits."""
+def lay_out(case: Situation) -> Layout:
+    return with_cores(case, _first_fit(case))
+
+
+def _first_fit(case: Situation, after: Rule | None = None) -> Layout:
     rules = RULES[RULES.index(after) + 1 :] if after else RULES
     return next(layout for rule in rules if (layout := rule(case)))
 
@@ -43,7 +48,7 @@ def _uncertain(case: Situation) -> Layout | None:
         count = case.request.size or len(case.named.devices) + case.named.lost
         return Layout((), [()] * count if case.request.role == "workers" else (), cause=cause)
     # The plan is still made, since a wrong request is an error whatever else is amiss.
-    return lay_out(case, after=_uncertain)._replace(cause=cause)
+    return _first_fit(case, after=_uncertain)._replace(cause=cause)
 
 
 def _new_workers(case: Situation) -> Layout | None:
@@ -63,7 +68,7 @@ def _only_task(case: Situation) -> Layout | None:
         return None
     if case.options["omp"] or case.each == "auto":  # These options say that it is one worker.
         return None
-    own = lay_out(case, after=_only_task)
+    own = _first_fit(case, after=_only_task)
     if not case.request.isolate and len(case.devices) > len(own.gpus):
         own = _whole_job(case)._replace(announced=own.gpus)
     return own._replace(is_launcher=True)
@@ -72,26 +77,72 @@ def _only_task(case: Situation) -> Layout | None:
 def _first_of_several(case: Situation) -> Layout | None:
     """A program that is not distributed selects device 0, and may then drive every GPU."""
     request = case.request.without_defaults()
-    if request.role != "follower" or _rank(case).launcher or case.seen.by_multiprocessing:
+    if request.role != "follower" or _rank(case).launcher or not case.is_alone:
         return None
     visible = case.machine.catalog.visible
     gpus = tuple(gpu for gpu in visible if gpu in case.devices)
     asked = {name for name, value in request.options.items() if value != DEFAULTS.get(name)}
     if len(gpus) < 2 or case.near != visible[:1] or request.memory or asked & {*PER_WORKER}:
         return None
-    return Layout(gpus, [(case.machine.device("machine"),)], [0], is_launcher=True)
+    return Layout(gpus, [(case.machine.device("machine"),)], 0, is_launcher=True)
 
 
 def _shown_own_gpus(case: Situation) -> Layout | None:
     if not case.own_gpus:
         return None
     me, gpus = _rank(case), case.near or case.own_gpus
-    if case.scope.sliced and not me.bound and set(gpus) <= set(case.own_gpus):
-        from topomap.decision.seats import among_hidden
-
-        return among_hidden(case, me, gpus)
+    if not me.bound and set(gpus) <= set(case.own_gpus):
+        return _among_hidden(case, me, gpus)
     is_apart = me.bound and len(case.scope.cpus) * (me.size or 0) <= len(case.machine.cpus)
     return _among_unknown(case, gpus, shared=not is_apart)
+
+
+def _among_hidden(case: Situation, me: Rank, gpus: Gpus) -> Layout:
+    """For a rank that sees only its own GPUs."""
+    assert me.launcher
+    owners, count = case.slice_owners(gpus), me.launcher.gpus_here(case.seen.env)
+    each = me.launcher.gpus_per_rank(case.seen.env) or len({gpu.pci for gpu in gpus})
+    # If no other GPU has a slice, the cpuset is the job's own, and the other ranks' GPUs need room
+    # in it too. That is not so if this rank's GPUs are all that the job has.
+    is_jobs = set(owners) <= set(gpus) and count != each
+    if is_jobs and me.size:
+        owners = case.machine.catalog.candidates
+    own = [n for n, gpu in enumerate(owners) if gpu in gpus or gpu.parent == gpus[0].name]
+    if not own or (is_jobs and not me.size):
+        return Layout(gpus, [gpus], 0, owners, shared=True)
+    places = min(-(-len(owners) // len(own)), -(-count // each) if count else len(owners))
+    if is_jobs and me.size and _suits_any_gpu(case, min(me.size, places) * len(own)):
+        # Schedulers give out GPUs and cores in the same order, so the ranks take even runs.
+        return Layout(gpus, [(case.machine.device("machine"),)] * me.size, me.rank)
+    # The only sign that the GPUs were dealt in blocks or in turn is that this rank has the GPU
+    # which such a deal would give it.
+    is_sure = _in_order(me, own[0] // len(own) % places, places)
+    return _by_turns(me, gpus, places, owners)._replace(shared=not is_sure)
+
+
+def _suits_any_gpu(case: Situation, job_gpus: int) -> bool:
+    """Whether slices would not fit a job's own cpuset: it has few of the GPUs, or one place."""
+    cpus, gpus = case.scope.cpus, case.machine.catalog.candidates
+    is_one_place = all(cpus <= gpu.cpus or cpus.isdisjoint(gpu.cpus) for gpu in gpus)
+    return job_gpus < len(gpus) or is_one_place
+
+
+def _by_turns(me: Rank, gpus: Gpus, places: int, owners: Gpus) -> Layout:
+    """The slice of some GPUs, divided among as many ranks as an even deal gives them.
+
+    `places` is how many ranks the job's GPUs have room for before two must share one.
+    """
+    if not me.size:
+        return Layout(gpus, [gpus], 0, owners)
+    turns = -(-me.size // places)
+    return Layout(gpus, [gpus] * turns, dealt(me.size, turns, places)[me.rank], owners)
+
+
+def _in_order(me: Rank, place: int, places: int) -> bool:
+    """Whether each rank can have its own place, or this one has it by blocks or by turns."""
+    if not me.size:
+        return me.rank < places
+    return me.size <= places or place in (me.rank * places // me.size, me.rank % places)
 
 
 def _size_unknown(case: Situation) -> Layout | None:
@@ -115,21 +166,25 @@ def _bound(case: Situation) -> Layout | None:
 
 
 def _chose_gpus(case: Situation) -> Layout | None:
-    me, near = _rank(case), case.near
-    if not near or me.size == 1 or not set(near) <= set(case.devices):
+    me, chosen, is_follower = _rank(case), case.near, case.request.role == "follower"
+    if not chosen or not set(chosen) <= set(case.devices) or (me.size == 1 and not is_follower):
         return None
-    from topomap.decision.seats import among_chosen
-
     groups = _groups(case)
-    left_over = case.devices[sum(map(len, groups)) :]
-    layout = among_chosen(case, me, near, [*groups, left_over] if left_over else groups)
-    if not me.size or case.scope.sliced:
-        return layout
-    # A count of cores may be too large for every seat to have it. Then the rank has to guess
-    # that the others keep to their default GPUs.
-    guess = _of_ranks(case)
-    guess[me.rank] = layout.gpus
-    return layout._replace(guess=guess)
+    if left_over := case.devices[sum(map(len, groups)) :]:
+        groups.append(left_over)
+    own = [group for group in groups if not set(group).isdisjoint(chosen)]
+    gpus = sum(own, ())
+    # How many groups every rank is taken to have. A follower selects its GPUs one by one, and
+    # its first cores must stay its own, so it counts as having one.
+    taken = 1 if is_follower else len(own)
+    places, size = -(-len(groups) // taken), me.size or 0
+    layout = _by_turns(me, gpus, places, case.slice_owners(gpus))
+    # An uneven deal can take forms that `dealt` does not tell apart.
+    is_odd = size % places > 0 and not _in_order(me, groups.index(own[0]) // taken, places)
+    # Ranks that take less than a whole group may be more than its turns.
+    is_part = len(chosen) < (len(groups[0]) * len(own) if size > places else len(gpus))
+    keeps_chosen = is_follower or len(chosen) == len(gpus)
+    return layout._replace(gpus=chosen if keeps_chosen else gpus, shared=is_odd or is_part)
 
 
 def _other_target(case: Situation) -> Layout | None:
@@ -141,16 +196,16 @@ def _other_target(case: Situation) -> Layout | None:
     is_stray = any(addresses and d.kind == "gpu" and d.pci not in addresses for d in near)
     shared = is_stray and me.size != 1
     if is_stray and case.request.role == "follower":
-        return Layout(near, [near], [0], case.slice_owners(near), shared)
+        return Layout(near, [near], 0, case.slice_owners(near), shared)
     ranks = _of_ranks(case)
     # A lone rank that names one of its own GPUs still has them all.
     gpus = ranks[0] if me.size == 1 and not case.is_followed and {*near} <= {*ranks[0]} else near
-    return Layout(gpus, [gpus] * len(ranks), [me.rank], case.slices(gpus), shared)
+    return Layout(gpus, [gpus] * len(ranks), me.rank, case.slices(gpus), shared)
 
 
 def _one_of_ranks(case: Situation) -> Layout:
     assigned, rank = _of_ranks(case), _rank(case).rank
-    return Layout(assigned[rank], assigned, [rank], case.slices(*assigned))
+    return Layout(assigned[rank], assigned, rank, case.slices(*assigned))
 
 
 RULES: list[Rule] = [
@@ -177,7 +232,7 @@ def _whole_job(case: Situation) -> Layout:
     gpus = case.near or (case.devices if case.each == 1 else _assigned(case, 1, case.each)[0])
     asks_for_cores = any(case.options[name] != DEFAULTS[name] for name in _ABOUT_CORES)
     if not (gpus or asks_for_cores or case.scope.share):
-        return Layout((), [()], [0], cause="no GPU is visible")
+        return Layout((), [()], 0, cause="no GPU is visible")
     # As under Ray, the GPUs that it cannot see may have workers on the same cores.
     is_unasked = not (case.near or case.is_listed or case.scope.sliced)
     shared = len(gpus) == 1 and is_unasked and case.hides_gpus
@@ -186,13 +241,14 @@ def _whole_job(case: Situation) -> Layout:
         shared |= any(device.kind == "gpu" and device.pci not in own for device in case.near)
     count = sum(device.name.startswith("gpu:") for device in gpus) or len(gpus)
     is_one_worker = case.each == "auto" or count <= case.each or case.options["omp"]
-    return Layout(gpus, [gpus], [0], case.slices(gpus), shared, is_launcher=not is_one_worker)
+    return Layout(gpus, [gpus], 0, case.slices(gpus), shared, is_launcher=not is_one_worker)
 
 
 def _among_unknown(case: Situation, gpus: Gpus, *, shared: bool) -> Layout:
     """The other ranks' GPUs are not known, so they may take the same cores, or the same slice."""
-    if case.scope.sliced and gpus and not _rank(case).bound:  # A launcher's mask is its slice.
-        return Layout(gpus, [gpus], [0], case.slices(gpus), shared)
+    is_sliced = case.scope.sliced or case.asks_for_own_cores
+    if is_sliced and gpus and not _rank(case).bound:  # A launcher's mask is its slice.
+        return Layout(gpus, [gpus], 0, case.slice_owners(gpus), shared)
     return Layout(gpus, shared=shared)
 
 
@@ -232,8 +288,6 @@ def by_masks(case: Situation) -> dict[int, Gpus]:
     """Under `--map closest`, the GPUs of this rank, and of the others if their masks are known."""
     if case.options["map"] != "closest" or not (me := case.rank) or not me.bound:
         return {}
-    from topomap.placement.closest import closest
-
     groups = _groups(case)
     size = max(me.size or len(groups), me.rank + 1)
     masks = {rank: mask for rank, mask in me.masks.items() if rank < size}

@@ -24,6 +24,8 @@ class Running(Protocol):
     def cpus(self) -> CpuSet: ...
     @property
     def verdict(self) -> str: ...
+    @property
+    def shares_cores(self) -> bool: ...
 
 
 def new_cpus(machine: Machine, process: Running, allowed: CpuSet, env: Mapping[str, str]) -> CpuSet:
@@ -32,7 +34,7 @@ def new_cpus(machine: Machine, process: Running, allowed: CpuSet, env: Mapping[s
     holders = holders if holders and process.cpus <= holders[0].cpus else ()
     holder = next(iter(enclosing(machine, holders, env, process.devices, None)), None)
     gpus = gpus_of(machine, holder) if holder and holder.is_share else ()
-    has_whole_share = holder and gpus and process.cpus == holder.cpus
+    has_whole_share = holder and gpus and process.cpus == holder.cpus and not holder.sharing
     if process.verdict == "local" and not has_whole_share:
         return process.cpus  # Its mask may be one rank's share, which must not grow.
     cpus = (allowed & holder.cpus or allowed) if holder else allowed
@@ -51,7 +53,8 @@ def divide(
     held = CpuSet().union(*(worker.cpus for worker in workers))
     uses = sum(bool(core & worker.cpus) for worker in workers for core in machine.cores)
     are_apart = uses == sum(bool(core & held) for core in machine.cores)
-    if len(workers) < 2 or (are_apart and all(w.verdict in ("local", "unknown") for w in workers)):
+    are_placed = are_apart or all(worker.shares_cores for worker in workers)
+    if len(workers) < 2 or (are_placed and all(w.verdict in ("local", "unknown") for w in workers)):
         return {}
     own = (held | server.cpus) & allowed
     share = next((h for h in read_state(env).holders if h.is_share and own <= h.cpus), None)

@@ -45,7 +45,7 @@ def find_rank(
 
 
 def _with_likely_size(me: Rank, seen: Observation) -> Rank:
-    """For seats and mappings, which depend on the number of ranks."""
+    """For slices and mappings, which depend on the number of ranks."""
     return (
         me._replace(size=me.launcher.likely_size(seen.env)) if me.launcher and not me.size else me
     )

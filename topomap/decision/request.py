@@ -133,6 +133,7 @@ class Decision(NamedTuple):
     warnings: Notices
     shares: Callable[[], list[Placement]] = list  # what selecting each GPU gives a follower
     defaults: tuple[str, ...] = ()  # the site's options that were applied, as flags
+    options: Options = DEFAULTS  # the caller's and the site's together
 
     def without_policy(self) -> "Decision":
         """For where the kernel refuses the memory policy."""

@@ -7,7 +7,7 @@ from topomap.decision.conflicts import listed_cpus, openmp_binds
 from topomap.decision.environment import Environment
 from topomap.decision.launchers import Rank, read_rank
 from topomap.decision.request import Observation, Request
-from topomap.decision.state import Holder, Job
+from topomap.decision.state import Holder, Job, Sharing
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
@@ -26,6 +26,8 @@ class Scope(NamedTuple):
     quota: int | None = None  # the threads that its part of a CPU quota allows
     narrowed: CpuSet | None = None  # a mask within it that something else gave a follower
     share: Holder | None = None  # the share that it is
+    sharing: Sharing | None = None  # if its cores are a worker's shared ones
+    dealt: Holder | None = None  # a follower's own placement, if topomap started it as a worker
     enclosing: tuple[Holder, ...] = ()  # the placements that descendants may fall back on
 
 
@@ -34,7 +36,7 @@ def find_scope(
 ) -> Scope:
     """`named` are the devices that the request names."""
     if request.role == "follower" and request.job:
-        return _of_job(machine, seen, request.job, env.state.holders)
+        return _of_job(machine, seen, request.job, env.state.holders, named)
     if request.role == "thread":
         return _of_process(machine, seen, request, env.state.holders)
     options, picked = request.options, request.picked.devices if request.picked else ()
@@ -51,9 +53,18 @@ def find_scope(
     return _in_share(machine, scope, inner[0], request) if inner[0].is_share else scope
 
 
-def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Holder]) -> Scope:
-    """A follower divides its job's cores, even if its parent has taken a share of them."""
-    cpus = job.cpus & machine.source.cgroup_cpus or seen.found
+def _of_job(
+    machine: Machine, seen: Observation, job: Job, holders: Sequence[Holder], selected: Gpus
+) -> Scope:
+    """A follower divides its job's cores, even if its parent has taken a share of them.
+
+    Only a worker that topomap started keeps its cores, as long as it selects its own GPUs.
+    """
+    names = {gpu.name for gpu in selected}
+    worker = next((h for h in holders if h.is_started and h.cpus <= job.cpus), None)
+    dealt = worker if worker and names <= set(worker.devices) else None
+    outer = dealt or job
+    cpus = outer.cpus & machine.source.cgroup_cpus or seen.found
     # `found` looks past the masks that topomap made, and that OpenMP made in this process.
     is_narrowed = not cpus <= seen.found | seen.mask and not _is_place(machine, seen, cpus, holders)
     return Scope(
@@ -63,7 +74,9 @@ def _of_job(machine: Machine, seen: Observation, job: Job, holders: Sequence[Hol
         listed=tuple(map(machine.device, job.gpus)),
         has_isolated=True,
         quota=job.quota,
-        enclosing=tuple(holder for holder in holders if job.cpus <= holder.cpus),
+        sharing=job.sharing,
+        dealt=dealt,
+        enclosing=tuple(holder for holder in holders if outer.cpus <= holder.cpus),
     )
 
 
@@ -103,6 +116,7 @@ def _in_share(machine: Machine, scope: Scope, share: Holder, request: Request) -
         has_isolated=True,  # The share has isolated CPUs only if its holder asked for them.
         quota=share.quota,
         share=share,
+        sharing=share.sharing,
     )
 
 

@@ -14,6 +14,7 @@ from topomap.model.errors import ParseError
 from topomap.placement.mapping import Each, Gpus, chosen_devices
 from topomap.placement.options import Options
 from topomap.placement.planner import slice_owners
+from topomap.placement.values import Cores
 
 
 class Layout(NamedTuple):
@@ -21,13 +22,14 @@ class Layout(NamedTuple):
 
     gpus: Gpus  # this process's
     workers: Sequence[Gpus] = ()  # all that divide the scope; empty if the others are unknown
-    seats: Sequence[int] = ()  # which of the workers this process is; empty if it starts them all
+    position: int | None = None  # this process's among the workers, unless it starts them all
     slices: Gpus | None = None  # the GPUs that have a slice, if each worker keeps to its GPUs'
     shared: bool = False  # workers that are not listed may get the same cores
     is_launcher: bool = False  # the process probably starts workers of its own
     announced: Gpus = ()  # what the device variables name, if not `gpus`
     cause: str | None = None  # why the process is left alone
-    guess: Sequence[Gpus] = ()  # each rank's GPUs, for where `workers` cannot all have a count
+    cores: Cores = "own"  # For any other way, the fields above say what its own cores would be.
+    may_share: bool = False  # If its own cores are too few for its count, it takes shared ones.
 
 
 class Situation(NamedTuple):
@@ -75,7 +77,35 @@ class Situation(NamedTuple):
         """Whether what is decided here is, or is part of, a followed job."""
         return self.request.role == "job" or self.request.job is not None
 
+    @property
+    def asks_for_own_cores(self) -> bool:
+        options = self.options
+        return bool(options["slice"] or options["cores_per_worker"] or options["omp"])
+
+    @property
+    def is_alone(self) -> bool:
+        """Whether it has no peers. A follower may have them without a launcher."""
+        if not self.rank or self.rank.size == 1:
+            return True
+        is_follower = self.request.role == "follower"
+        return is_follower and not self.rank.launcher and not self.seen.by_multiprocessing
+
+    @property
+    def has_known_peers(self) -> bool:
+        return bool(self.rank and self.rank.size and self.rank.size > 1)
+
+    @property
+    def job_gpus(self) -> int:
+        """How many GPUs the ranks on this machine are dealt over."""
+        if not self.own_gpus:
+            return len(self.devices)
+        assert self.rank and self.rank.launcher
+        return self.rank.launcher.gpus_here(self.seen.env) or len(self.slice_owners(self.own_gpus))
+
     def slice_owners(self, *workers: Gpus) -> Gpus:
+        """The GPUs among which the scope is sliced. For a follower, those are its job's."""
+        if self.request.role == "follower" and set(self.near) <= set(self.devices):
+            return self.devices
         return self.scope.gpus or slice_owners(self.machine, self.scope.cpus, workers)
 
     def slices(self, *workers: Gpus) -> Gpus | None:
@@ -114,4 +144,14 @@ def find_situation(
     ranked = case._replace(rank=me)
     # Followed ranks with the same mask and GPUs are the workers of one job, and each has all of it.
     is_one_job = request.role == "job" and me and me.size != 1 and not me.bound
-    return case if is_one_job and not ranked.own_gpus else ranked
+    case = case if is_one_job and not ranked.own_gpus else ranked
+    if scope.sharing and _divides(case):
+        # Other workers' children divide the same shared cores, and would pile up on the same ones.
+        own = scope.sharing.own_cpus & scope.cpus or scope.cpus
+        return case._replace(scope=scope._replace(cpus=own, sharing=None))
+    return case
+
+
+def _divides(case: Situation) -> bool:
+    """Whether the request gives each of several workers, or GPUs, a part of the scope."""
+    return case.request.role == "workers" or case.has_known_peers or case.asks_for_own_cores

@@ -28,6 +28,13 @@ VARIABLES = (
 _DEEPEST = 16  # the holders that are kept, so that the variable stays small
 
 
+class Sharing(NamedTuple):
+    """What the descendants of a worker on shared cores need to know."""
+
+    own_cpus: CpuSet  # what it would have with --slice, which is all that they may divide
+    threads: int
+
+
 class Holder(NamedTuple):
     """A placement that was applied to this process or an ancestor."""
 
@@ -39,6 +46,10 @@ class Holder(NamedTuple):
     rank: tuple[int, int | None] | None = None  # with the size, if that is known
     gave_rank: bool = False  # whether the rank was an argument, and not a launcher's
     launcher: Mapping[str, str] = {}  # the launchers' variables in the holding process
+    is_started: bool = False  # topomap started the process, as one of its workers
+    shared: bool = False  # as in its placement
+    keeps_cpuset: bool = False  # It has all its job's cpuset, near its GPU or not.
+    sharing: Sharing | None = None
 
 
 class Job(NamedTuple):
@@ -53,9 +64,10 @@ class Job(NamedTuple):
     warned: tuple[str, ...]  # the codes of the warnings that the job has given
     pid: int | None
     defaults: Mapping[str, str]  # the options that came from TOPOMAP_OPTIONS, each as a flag
+    sharing: Sharing | None = None  # if the whole job is one rank, on shared cores
 
     def encode(self) -> str:
-        return json.dumps(self._asdict() | {"cpus": str(self.cpus)}, separators=(",", ":"))
+        return json.dumps(_fields(self), separators=(",", ":"), default=str)
 
 
 class State(NamedTuple):
@@ -78,11 +90,15 @@ class State(NamedTuple):
 
 def state_variables(state: State, found: CpuSet) -> dict[str, str]:
     assert state.placement is not None
-    holders = [each._asdict() for each in state.holders[:_DEEPEST]]
+    holders = [_fields(each) for each in state.holders[:_DEEPEST]]
     document = {**state._asdict(), "placement": state.placement.as_json(), "holders": holders}
     masks = {FOUND_CPUS: str(found), APPLIED_CPUS: str(state.placement.cpus)}
     text = json.dumps(document, separators=(",", ":"), default=str)
     return {PLACEMENT: text, **(masks if state.placement.applied else {})}
+
+
+def _fields(record: Holder | Job) -> dict[str, object]:
+    return record._asdict() | {"sharing": record.sharing and record.sharing._asdict()}
 
 
 def read_state(env: Mapping[str, str]) -> State:

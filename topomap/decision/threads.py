@@ -30,8 +30,10 @@ def part_of_quota(case: Situation, layout: Layout) -> int | None:
     if not machine.cpu_quota:
         return None
     listed = len(layout.workers) or 1
-    ranks = case.rank.size if case.rank and case.rank.size else listed
-    fraction = 1 / ranks
+    ranks = case.rank.size if case.rank else None
+    if not ranks and not case.is_alone and layout.gpus:  # There may be a worker for each GPU.
+        ranks = max(case.job_gpus // len(layout.gpus), listed)
+    fraction = 1 / (ranks or listed)
     if scope.sliced:  # Other jobs use the other GPUs' slices, and draw on the same quota.
         workers = layout.workers or [layout.gpus]
         in_share = scope.gpus if scope.share else ()

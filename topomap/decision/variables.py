@@ -81,8 +81,8 @@ def _openmp(
     # Threads that are bound to cores which other ranks use too would all start on the same one.
     if placement.shared and has_peers(case, layout):
         if case.options["omp"]:
-            way_out = "give --slice" if case.own_gpus else "leave the choice of GPUs to topomap"
-            if case.own_gpus and case.scope.sliced:
+            way_out = "leave the choice of GPUs to topomap"
+            if case.own_gpus:
                 way_out = "have the launcher deal the GPUs in order"
             message = "--omp binds no threads, since other ranks may have the same cores; "
             message += f"{way_out}, or start fewer ranks"

@@ -39,6 +39,7 @@ FAILS_STRICT = {
     "memory-node-unknown": ADVICE,
     "memory-speed-unknown": ADVICE,
     "no-priority-cores": ADVICE,
+    "nodes-idle": ADVICE,
     "not-isolated": FAULT,
     "omp-unset": ADVICE,
     "openmp-bound": FAULT,

@@ -1,8 +1,8 @@
 """The planner: a pure function from a machine and options to placements."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache, partial
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
@@ -12,6 +12,7 @@ from topomap.placement.cores import Preference, divide, ordered_cores
 from topomap.placement.mapping import Gpus
 from topomap.placement.memory import memory_nodes
 from topomap.placement.options import DEFAULTS, Options, check_count
+from topomap.placement.sharing import SharedCores, Slice
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Fit, Placement, Plan
 
@@ -26,7 +27,9 @@ class Planner:
         self._machine, self._allowed = machine, allowed
         self._usable = partial(usable_cores, machine, options=options, isolated=isolated)
         self.cores = self._usable(allowed)
-        self._last: tuple[object, Plan] | None = None
+        # A dry run asks about each GPU in turn, and the slices are the same for all.
+        self._slice_cpus = cache(self._find_slice_cpus)
+        self.shared_cores = cache(self._find_shared_cores)
 
     def place(
         self,
@@ -35,17 +38,12 @@ class Planner:
         count: int | None = None,
         widen: bool = False,
         slices: Gpus | None = None,
-        workers: int = 0,
     ) -> Plan:
         """One placement for each worker's GPUs, of `count` cores or else an even share.
 
         With `slices`, each of those GPUs has a slice, and a worker keeps to its own GPUs'.
-        `workers` is how many the floor is reckoned for, if not just these.
         """
         check_count("cores per worker", count)
-        question = list(assigned), count, widen, slices, workers
-        if self._last and self._last[0] == question:
-            return self._last[1]
         machine, cores = self._machine, self.cores
         if slices is not None and any(assigned):
             preferences = self._slices(assigned, slices, widen)
@@ -55,11 +53,9 @@ class Planner:
             if count:
                 shares = divide(machine, cores, _preferences(machine, assigned, cores), count)
             else:
-                shares = _divide_with_floor(machine, assigned, cores, workers or len(assigned))
+                shares = _divide_with_floor(machine, assigned, cores)
             shares = _widened(machine, assigned, cores, shares, count) if widen else shares
-        plan = describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
-        self._last = question, plan
-        return plan
+        return describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
 
     def _on_target(
         self, assigned: Sequence[Gpus], shares: list[CpuSet], count: int | None
@@ -76,14 +72,23 @@ class Planner:
                     shares[rank] = cpus
         return shares
 
-    def _slices(self, assigned: Sequence[Gpus], owners: Gpus, widen: bool) -> list[Preference]:
-        machine, singly = self._machine, [(device,) for device in owners]
-        shares = _divide_with_floor(machine, singly, self.cores, len(owners)) if owners else []
+    def _find_slice_cpus(self, owners: Gpus, widen: bool) -> list[CpuSet]:
+        singly = [(device,) for device in owners]
         if widen:
-            shares = _widened(machine, singly, self.cores, shares)
+            return _widened(self._machine, singly, self.cores, self._slice_cpus(owners, False))
+        return _divide_with_floor(self._machine, singly, self.cores) if owners else []
+
+    def _find_shared_cores(self, owners: Gpus) -> SharedCores:
+        preferences = _preferences(self._machine, [(device,) for device in owners], self.cores)
+        near = [preference.cpus for preference in preferences]
+        slices = map(Slice, self._slice_cpus(owners, False), self._slice_cpus(owners, True), near)
+        return SharedCores(self._machine, self.cores, owners, list(slices))
+
+    def _slices(self, assigned: Sequence[Gpus], owners: Gpus, widen: bool) -> list[Preference]:
+        names = {device.name for gpus in assigned for device in gpus}
         own: dict[str | None, CpuSet] = {}  # a split GPU has the slices of its partitions
-        for owner, cpus in zip(owners, shares, strict=True):
-            for name in (owner.name, owner.parent):
+        for owner, cpus in zip(owners, self._slice_cpus(owners, widen), strict=True):
+            for name in names.intersection((owner.name, owner.parent)):
                 own[name] = own.get(name, cpus) | cpus
 
         def share(device: Device) -> CpuSet:
@@ -94,17 +99,38 @@ class Planner:
 
 def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) -> Gpus:
     """The GPUs that get a slice of `allowed`. A job's own cpuset is not kept for other jobs."""
-    candidates, whole = machine.catalog.candidates, machine.cpus - machine.isolated_cpus
     ours = {device for gpus in assigned for device in gpus}
-    if ours and all(device.kind == "accelerator" for device in ours):
-        candidates = _same_makers(machine, ours)
-    if whole <= allowed:
+    candidates = _rivals(machine, ours)
+    if not is_jobs_own(machine, allowed, ours):
         return candidates
-    # Withheld devices are other jobs'. Where none is withheld, a cpuset of half the machine or
-    # less counts as this job's own, and so the GPUs that it cannot see count as other jobs'.
-    if any(device.withheld for device in candidates) or 2 * len(allowed) > len(whole):
+    # Withheld devices are other jobs'. Where none is withheld, a small cpuset is the only sign of
+    # other jobs, and then the GPUs that this job cannot see count as theirs.
+    if any(device.withheld for device in candidates) or not _is_small(machine, allowed):
         return tuple(device for device in candidates if not device.withheld or device in ours)
     return tuple(device for device in candidates if device.visible or device in ours)
+
+
+def is_jobs_own(machine: Machine, allowed: CpuSet, devices: Collection[Device]) -> bool:
+    """Whether a cpuset was given to one job, and is not just what a machine leaves to all of them.
+
+    It is if it has at most half of the machine, or if the job may open over half of the GPUs.
+    """
+    if machine.cpus - machine.isolated_cpus <= allowed:
+        return False
+    candidates = _rivals(machine, devices)
+    may_open = sum(not device.withheld for device in candidates)
+    return _is_small(machine, allowed) or 2 * may_open > len(candidates)
+
+
+def _is_small(machine: Machine, allowed: CpuSet) -> bool:
+    return 2 * len(allowed) <= len(machine.cpus - machine.isolated_cpus)
+
+
+def _rivals(machine: Machine, devices: Collection[Device]) -> Gpus:
+    """All the devices whose workers may want the same cores as those of these devices."""
+    if devices and all(device.kind == "accelerator" for device in devices):
+        return _same_makers(machine, devices)
+    return machine.catalog.candidates
 
 
 def _same_makers(machine: Machine, accelerators: Iterable[Device]) -> Gpus:
@@ -139,7 +165,7 @@ def _widened(
     if all(cpus <= own for cpus, own in zip(shares, near, strict=True)):
         return shares
     # Too few are near, so each starts again from its even part of those.
-    even = _divide_with_floor(machine, assigned, cores, len(assigned))
+    even = _divide_with_floor(machine, assigned, cores)
     grown = widen(
         machine, cores, [CpuSet().union(*_within(cores, c)[:each]) for c in even], homes, each
     )
@@ -155,7 +181,7 @@ def _is_cpu_set(gpus: Gpus) -> bool:
 
 
 def _divide_with_floor(
-    machine: Machine, assigned: Sequence[Gpus], cores: list[CpuSet], workers: int
+    machine: Machine, assigned: Sequence[Gpus], cores: list[CpuSet]
 ) -> list[CpuSet]:
     """Even shares of each pool, but none below its floor.
 
@@ -166,7 +192,7 @@ def _divide_with_floor(
         firsts = CpuSet(core.first for core in cores)
         return [len(cpus & firsts) for cpus in shares]
 
-    preferences, even = _preferences(machine, assigned, cores), len(cores) // workers
+    preferences, even = _preferences(machine, assigned, cores), len(cores) // len(assigned)
     shares = divide(machine, cores, preferences)
     if min(got := sizes(cores, shares)) >= even // 2:
         return shares
@@ -249,7 +275,7 @@ def describe(
                 fit,
                 shared,
                 None,
-                _reason(gpus, fit, len(cores), shared),
+                reason_for(gpus, fit, len(cores), shared),
                 _indices(machine, gpus),
             )
         )
@@ -269,7 +295,7 @@ def _indices(machine: Machine, gpus: Gpus) -> tuple[int, ...]:
     return tuple(number for device in gpus for number in numbers(device))
 
 
-def _reason(gpus: Gpus, fit: str, cores: int, shared: bool) -> str:
+def reason_for(gpus: Gpus, fit: str, cores: int, shared: bool) -> str:
     names = listing([device.name for device in gpus], 3)
     what = f"{cores}{' shared' * shared} core{'s' * (cores > 1)}"
     if not gpus:

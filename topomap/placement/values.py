@@ -9,7 +9,13 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notice
 
-Fit = Literal["local", "package", "remote", "unknown"]  # "package" only under --widen
+Fit = Literal["local", "package", "remote", "unknown"]  # "package": on spare cores too
+# How a worker comes by its cores:
+#   own     its part of the cores near its GPUs, which others keep off
+#   shared  all the cores near its GPUs, less the home cores of other GPUs
+#   spare   the cores near its GPUs, and those that are near no GPU: for a followed job
+#   all     all that it may use, since it has nobody to divide that with
+Cores = Literal["own", "shared", "spare", "all"]
 
 
 class Picked(NamedTuple):
@@ -29,7 +35,7 @@ class Placement(NamedTuple):
     pci: tuple[PciAddress, ...]
     cpus: CpuSet
     memory_nodes: tuple[int, ...]
-    threads: int  # one for each core, within its part of any CPU quota
+    threads: int  # its own cores, or its part of those that it shares, within any CPU quota
     fit: Fit
     shared: bool  # whether another worker may run on one of its physical cores
     nic: str | None  # the first of `nics`

@@ -2,12 +2,14 @@
 
 import contextlib
 import os
+import re
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import psutil
 
+from topomap.model.cpuset import CpuSet
 from topomap.model.errors import listing
 from topomap.processes.survey import UNREADABLE, Process
 from topomap.sysfs.cgroup import read_throttling
@@ -32,7 +34,7 @@ class Load(NamedTuple):
 
 
 class Cause(NamedTuple):
-    code: str  # quota | too-few-cores | far | none
+    code: str  # quota | too-few-cores | other-processes | far | none
     pids: tuple[int, ...]
     evidence: str
     fix: str
@@ -70,8 +72,12 @@ class _Counters(NamedTuple):
     waited: Mapping[str, int]  # nanoseconds, by thread
 
 
-def sample(pids: Sequence[int], seconds: float) -> dict[int, Load]:
-    """The kernel forgets a thread's waiting when it ends, so the counters are read many times."""
+def sample(pids: Sequence[int], seconds: float) -> tuple[dict[int, Load], dict[int, float]]:
+    """Return each process's load, and the fraction of the time for which each CPU was busy.
+
+    The kernel forgets a thread's waiting when it ends, so the counters are read many times.
+    """
+    busy_before = _busy_seconds()
     accounts = {pid: _Account() for pid in pids}
     start, cpu = time.monotonic(), time.process_time()
     owners = _owners({**accounts, os.getpid(): None})
@@ -86,7 +92,18 @@ def sample(pids: Sequence[int], seconds: float) -> dict[int, Load]:
             if account := owners[pid]:
                 _add(account, before.get(pid, _Counters(0.0, {})), counters)
         before = {pid: before[pid] for pid in before if pid in owners} | after
-    return {pid: account.load(now - start) for pid, account in accounts.items()}
+    busy = {
+        number: (total - busy_before.get(number, total)) / (now - start)
+        for number, total in _busy_seconds().items()
+    }
+    return {pid: account.load(now - start) for pid, account in accounts.items()}, busy
+
+
+def _busy_seconds() -> dict[int, float]:
+    """Return the time for which each CPU has run any process, even those of other containers."""
+    text = Files(LiveRoot()).get("proc/stat", str) or ""
+    rows = re.findall(r"^cpu(\d+) +(\d+) (\d+) (\d+)", text, re.MULTILINE)  # user, nice, system
+    return {int(cpu): sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") for cpu, *ticks in rows}
 
 
 def _owners(known: Mapping[int, _Account | None]) -> dict[int, _Account | None]:
@@ -138,8 +155,10 @@ def _add(account: _Account, before: _Counters, after: _Counters) -> None:
         account.waited = (account.waited or 0) + sum(news)
 
 
-def explain(processes: Sequence[Process], loads: Mapping[int, Load]) -> list[Cause]:
-    """Each worker counts together with its loaders."""
+def explain(
+    processes: Sequence[Process], loads: Mapping[int, Load], busy: Mapping[int, float] = {}
+) -> list[Cause]:
+    """Each worker counts together with its loaders. `busy` is as `sample` gives it."""
     causes = []
     throttled = {
         p.pid: share for p in processes if (share := loads[p.pid].throttled or 0) >= _THROTTLED
@@ -157,11 +176,22 @@ def explain(processes: Sequence[Process], loads: Mapping[int, Load]) -> list[Cau
         pid: (sum(n.run_queue_wait or 0 for n in each), sum(n.cpu_use or 0 for n in each))
         for pid, each in families.items()
     }
-    if starved := {p: t for p, t in totals.items() if t[0] >= _WAITING * max(t[1], 1)}:
+    starved = {p: t for p, t in totals.items() if t[0] >= _WAITING * max(t[1], 1)}
+    masks = {process.pid: process.cpus for process in processes}
+    taken = {pid: _taken_by_others(masks[pid], processes, loads, busy) for pid in starved}
+    if crowded := [pid for pid in starved if taken[pid]]:
+        worst_off = max(crowded, key=taken.__getitem__)
+        evidence = (
+            f"Other processes crowd {_named(crowded)}: they used {taken[worst_off]:.1f} of CPUs "
+            f"{masks[worst_off]}, while it waited for {starved[worst_off][0]:.1f}."
+        )
+        fix = "Find them with `top` and move them, or give each job cores of its own with --slice."
+        causes.append(Cause("other-processes", tuple(crowded), evidence, fix))
+    if starved := {pid: each for pid, each in starved.items() if pid not in crowded}:
         wait, use = max(starved.values())
         waiting = f"waited for {wait:.1f} CPUs while using {use:.1f}"
         evidence = f"Too few cores: {_named(starved)} {waiting}{', at worst' * (len(starved) > 1)}."
-        fix = "Give each worker more cores, and cores of its own, or start fewer threads."
+        fix = "The job crowds itself. Give it more cores, or start fewer threads and loaders."
         causes.append(Cause("too-few-cores", tuple(starved), evidence, fix))
     if far := [process.pid for process in processes if process.is_far]:
         evidence = f"Far from its GPU: {_named(far)} may run, or keep memory, on other nodes."
@@ -172,6 +202,21 @@ def explain(processes: Sequence[Process], loads: Mapping[int, Load]) -> list[Cau
         fix = f"Run `{command}`, or start it with `topomap run`."
         causes.append(Cause("far", tuple(far), evidence, fix))
     return causes or [_nothing(processes, loads)]
+
+
+def _taken_by_others(
+    cpus: CpuSet, job: Sequence[Process], loads: Mapping[int, Load], busy: Mapping[int, float]
+) -> float:
+    """Return how many of these CPUs other processes used, if that is why the job waited. Else 0."""
+    used = waited = 0.0
+    for process in job:
+        part = len(process.cpus & cpus) / max(len(process.cpus), 1)
+        used += part * (loads[process.pid].cpu_use or 0)
+        waited += part * (loads[process.pid].run_queue_wait or 0)
+    others = sum(busy.get(cpu, 0) for cpu in cpus) - used
+    # This much of the waiting would remain if the job had the CPUs to itself.
+    own_excess = used + waited - len(cpus)
+    return others if others >= waited / 2 and own_excess < waited / 4 else 0
 
 
 def _nothing(processes: Sequence[Process], loads: Mapping[int, Load]) -> Cause:

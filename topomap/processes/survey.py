@@ -12,6 +12,7 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 from topomap.binding.affinity import thread_masks
+from topomap.decision.conflicts import openmp_binds
 from topomap.decision.launchers import read_rank
 from topomap.decision.state import read_state
 from topomap.discovery.machine import Machine
@@ -52,6 +53,8 @@ class Process(NamedTuple):
     worker: int | None = None  # the process whose data loader or helper it is
     is_far: bool = False  # its threads or its memory are
     thread_masks: Mapping[int, CpuSet] = {}
+    shares_cores: bool = False  # topomap gave it shared cores, and it is still on those
+    room: CpuSet = CpuSet()  # the CPUs that it and its loaders are meant to have
 
 
 def survey(
@@ -98,6 +101,7 @@ def survey(
         return process._replace(notes=(*process.notes, note), problem=True) if note else process
 
     found = _note_sharing(machine, list(read(uses, judge).values()), families)
+    found = _note_piled_up(machine, found)
     for pid in (pid for pid in pids if pid in missing):
         notices.add("no-process", f"there is no process {pid}")
     if denied and (pids or machine.gpus):
@@ -125,8 +129,11 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
     threads = Counter(masks[thread] for thread in sorted(masks, key=pid.__ne__))
     cpus = CpuSet().union(*threads) & machine.cpus
     near = CpuSet().union(*(device.cpus for device in use.devices))
-    placement = read_state(env := environment_of(pid)).placement
-    if placement and placement.fit == "package" and cpus <= placement.cpus:  # as --widen asked
+    state = read_state(env := environment_of(pid))
+    # What topomap gave the process counts for as long as the process stays within it.
+    placement = state.placement if state.placement and cpus <= state.placement.cpus else None
+    holder = state.holders[0] if placement and state.holders else None
+    if placement and placement.fit == "package":  # It was given its package's spare cores.
         near = near.union(*(package for package in machine.packages if package & near))
     verdict = _verdict(use, cpus, near)
     notes = [
@@ -145,9 +152,29 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
         far = sum(share for node, share in memory.items() if node not in near_nodes)
     if far > 0.5:
         notes.append(f"{far:.0%} of its memory is on a far node; `topomap pin --migrate` moves it")
-    problem = verdict in ("remote", "unpinned") or far > 0.5
-    facts = pid, name, user, use.devices, cpus, threads, memory, verdict, tuple(notes), problem
-    return Process(*facts, parent_of(pid), _rank(env), None, problem, masks)
+    is_far = verdict in ("remote", "unpinned") or far > 0.5
+    if verdict == "unpinned" and holder and holder.keeps_cpuset:
+        notes.append("as its job's only worker, it keeps all of the job's cpuset")
+        is_far = False
+    room = placement.cpus if placement else (cpus | near) if openmp_binds(env) else cpus
+    return Process(
+        pid=pid,
+        name=name,
+        user=user,
+        devices=use.devices,
+        cpus=cpus,
+        threads=threads,
+        memory=memory,
+        verdict=verdict,
+        notes=tuple(notes),
+        problem=is_far,
+        ppid=parent_of(pid),
+        rank=_rank(env),
+        is_far=is_far,
+        thread_masks=masks,
+        shares_cores=bool(holder and holder.sharing),
+        room=room,
+    )
 
 
 def _rank(env: Mapping[str, str]) -> int | None:
@@ -184,7 +211,12 @@ def memory_shares(pid: int) -> dict[int, float]:
 
 
 def _note_sharing(machine: Machine, processes: list[Process], families: Families) -> list[Process]:
-    """A loader is meant to share its worker's cores, and a server those of its workers."""
+    """Point out workers that have cores in common, unless they are meant to.
+
+    A loader is meant to share its worker's cores, a server those of its workers, and workers on
+    shared cores each other's.
+    """
+    sharers = {p.pid for p in processes if p.shares_cores}
     core_of = machine.core_numbers
     pinned = [p for p in processes if p.devices and p.cpus != machine.cpus]
     holders: dict[CpuSet, dict[int, None]] = {}  # the workers that have each set of cores
@@ -198,6 +230,8 @@ def _note_sharing(machine: Machine, processes: list[Process], families: Families
         me = process.worker or process.pid
         others = (pid for pids in overlapping(cores[process.cpus]) for pid in pids if pid != me)
         rivals = (pid for pid in others if pid not in servers(me) and me not in servers(pid))
+        if me in sharers:
+            rivals = (pid for pid in rivals if pid not in sharers)
         if not (names := list(dict.fromkeys(map(str, islice(rivals, 5))))):
             return process
         note = f"shares cores with {listing(names[:4] + ['others'] * (len(names) > 4))}"
@@ -205,3 +239,30 @@ def _note_sharing(machine: Machine, processes: list[Process], families: Families
 
     changed = {process.pid: noted(process) for process in pinned}
     return [changed.get(process.pid, process) for process in processes]
+
+
+def _note_piled_up(machine: Machine, processes: list[Process]) -> list[Process]:
+    """Point out a worker whose loaders are all on one of its cores.
+
+    OpenMP does that: it binds the main thread to one core, and forked children inherit that mask.
+    """
+
+    def cores(cpus: CpuSet) -> CpuSet:
+        return CpuSet(machine.core_numbers[cpu] for cpu in cpus & machine.cpus)
+
+    on_one_core: dict[int | None, dict[CpuSet, list[Process]]] = {}  # by worker, and then by core
+    for process in processes:
+        if len(own := cores(process.cpus)) == 1:
+            on_one_core.setdefault(process.worker, {}).setdefault(own, []).append(process)
+
+    def noted(worker: Process) -> Process:
+        pile = max(on_one_core.get(worker.pid, {}).values(), key=len, default=[])
+        if len(pile) < 2 or len(cores(worker.room)) < 2:
+            return worker
+        note = (
+            f"{len(pile)} of its children may run only on one core (CPUs {pile[0].cpus}); "
+            "if OpenMP bound them, unset OMP_PROC_BIND and OMP_PLACES, or leave out --omp"
+        )
+        return worker._replace(notes=(*worker.notes, note), problem=True)
+
+    return [noted(process) for process in processes]

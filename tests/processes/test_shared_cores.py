@@ -1,0 +1,90 @@
+"""`ps` and `pin PID` on workers that share cores: two real CPUs, on a built machine."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import TOPOMAP, on_built
+from topomap.testing import build, stand_in
+
+SHAPE = {"packages": 1, "threads_per_core": 1, "gpus": 2, "vendor": "amd", "opencl": False}
+WAITS = ("sh", "-c", "echo; exec sleep 600")
+
+
+@contextlib.contextmanager
+def started(*command, **env):
+    """The process, once it has printed a line."""
+    words = [str(word) for word in command]
+    with subprocess.Popen(words, env=os.environ | env, stdout=-1, start_new_session=True) as job:
+        try:
+            assert job.stdout.readline()
+            yield job.pid
+        finally:
+            os.killpg(job.pid, 9)
+
+
+@pytest.fixture
+def check(cli):
+    def run(built, *pids):
+        with stand_in(built):
+            result = cli("ps", *pids, "--device", "gpu:0", "--check", "--json", status=None)
+        return result.status, [note for p in result.json["processes"] for note in p["notes"]]
+
+    return run
+
+
+@pytest.mark.parametrize(("second", "status"), [("a rank", 0), ("a stranger", 1)])
+def test_cores_that_are_shared_on_purpose(check, tmp_path, second, status):
+    prefix = on_built(build(cores_per_node=2, **SHAPE), tmp_path)
+    run = (*prefix, "taskset", "-c", "0,1", TOPOMAP, "run", "--")
+    other = run if second == "a rank" else ("taskset", "-c", "0,1")
+    with (
+        started(*run, *WAITS, LOCAL_RANK="0", LOCAL_WORLD_SIZE="2") as first,
+        started(*other, *WAITS, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2") as second,
+    ):
+        # Processes that have every CPU of the machine do not count as pinned.
+        assert check(build(cores_per_node=3, **SHAPE), first, second)[0] == status
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [((), {"LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}), (("--slice", "--widen", "package"), {})],
+    ids=["a rank on shared cores", "--widen"],
+)
+def test_a_worker_on_its_packages_spare_cores(check, tmp_path, flags, env):
+    built = build(**SHAPE | {"nodes_per_package": 2, "cores_per_node": 1, "gpus": [0]})
+    run = (*on_built(built, tmp_path), "taskset", "-c", "0,1", TOPOMAP, "run", *flags, "--")
+    with started(*run, *WAITS, **env) as pid:
+        assert os.sched_getaffinity(pid) == {0, 1} and check(built, pid) == (0, [])
+
+
+LOADERS = """
+import ctypes, os, sys, time
+ctypes.CDLL(sys.argv[1]).team()
+for _ in range(4):
+    if not os.fork(): time.sleep(600)
+print(flush=True); time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("bind", "status"), [("true", 1), ("false", 0)])
+def test_loaders_that_openmp_left_on_one_core(check, drivers, two_cores, bind, status):
+    job = ("taskset", "-c", "0,1", sys.executable, "-c", LOADERS, drivers / "libteam.so")
+    with started(*job, OMP_PROC_BIND=bind) as pid:
+        found, notes = check(build(cores_per_node=2, **SHAPE), pid)
+    assert found == status == any("4 of its children" in note for note in notes)
+
+
+def test_sample_tells_other_processes_from_the_job_itself(cli, two_cores):
+    spin = ("taskset", "-c", two_cores.allowed_cpus.first, "sh", "-c", "echo; while :; do :; done")
+
+    def causes(*pids):
+        result = cli("ps", *pids, "--device", "machine", "--sample", 1, "--json", "--no-opencl")
+        return [finding["code"] for finding in result.json["findings"]]
+
+    with started(*spin) as first, started(*spin) as second, started(*spin) as third:
+        assert causes(first) == ["other-processes"]
+        assert causes(first, second, third) == ["too-few-cores"]

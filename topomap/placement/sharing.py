@@ -1,0 +1,132 @@
+"""The cores that the workers of neighbouring GPUs share.
+
+A worker on shared cores may use all the cores near its GPU, and those of its package that are near
+no GPU. It keeps off the *home core* of every other GPU, which is the last core of that GPU's slice.
+So the thread that feeds a GPU always has a core to go to, however busy the neighbours are.
+"""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+from topomap.discovery.machine import Machine
+from topomap.model.cpuset import CpuSet
+from topomap.placement.mapping import Gpus
+
+_SMALLEST_SLICE_WITH_A_HOME = 4  # cores
+
+
+class Slice(NamedTuple):
+    """What belongs to one GPU."""
+
+    cpus: CpuSet
+    widened: CpuSet  # the same, with its part of the cores that its package would leave idle
+    near: CpuSet  # the CPUs near the GPU, usable or not; a block of nodes if those are unknown
+
+
+class SharedCores:
+    """Works out shared cores from the slices of all the GPUs that have one."""
+
+    def __init__(
+        self, machine: Machine, cores: Sequence[CpuSet], owners: Gpus, slices: Sequence[Slice]
+    ) -> None:
+        """`cores` are the usable ones, in the order in which slices run."""
+        self._machine, self._cores, self._slices = machine, cores, slices
+        self._by_name: dict[str | None, list[int]] = {}  # A split GPU has its partitions' slices.
+        for index, owner in enumerate(owners):
+            for name in (owner.name, owner.parent):
+                self._by_name.setdefault(name, []).append(index)
+        self._neighbours: dict[CpuSet, list[int]] = {}  # the GPUs that have the same near CPUs
+        for index, each in enumerate(slices):
+            self._neighbours.setdefault(each.near, []).append(index)
+
+    def cpus(self, gpus: Gpus) -> CpuSet:
+        """Return the CPUs on which a worker with these GPUs may run."""
+        own = self._indices(gpus)
+        reach = CpuSet().union(*(self._reach[self._slices[index].near] for index in own))
+        own_slices = CpuSet().union(*(self._slices[index].cpus for index in own))
+        return (reach - self._home_cores) | own_slices
+
+    def spare_cpus(self, gpus: Gpus) -> CpuSet:
+        """Return the CPUs in these GPUs' packages that are near no GPU."""
+        near = CpuSet().union(*(self._slices[index].near for index in self._indices(gpus)))
+        return self._spare_beside(near)
+
+    def threads(self, gpus: Gpus, ranks: int | None, job_gpus: int) -> int:
+        """Return a worker's part of the cores, if as many workers come to them as may.
+
+        The job has `ranks` workers, which are dealt evenly over `job_gpus` GPUs.
+        """
+        own, total = self._indices(gpus), 0
+        for near in {self._slices[index].near for index in own}:
+            neighbours = self._neighbours[near]
+            cores = len(self._core_numbers(*(self._slices[n].widened for n in neighbours)))
+            ours = len(set(own).intersection(neighbours))
+            even_part = cores * ours // (len(neighbours) * self._turns(own, ranks, job_gpus))
+            total += max(even_part, cores // ranks) if ranks else even_part
+        return max(total, 1)
+
+    def meets_others(self, gpus: Gpus, ranks: int | None, job_gpus: int) -> bool:
+        """Whether another worker of such a job may run on one of this worker's cores."""
+        own = self._indices(gpus)
+        if self._turns(own, ranks, job_gpus) > 1:
+            return True
+        cores = self._core_numbers(self.cpus(gpus))
+        return any(
+            not cores.isdisjoint(self._reached_cores[near])
+            for near, neighbours in self._neighbours.items()
+            if not set(neighbours) <= set(own)
+        )
+
+    def _turns(self, own: Sequence[int], ranks: int | None, job_gpus: int) -> int:
+        """How many ranks an even deal gives each GPU."""
+        if not ranks:
+            return 1
+        if len(own) == len(self._slices):  # No other GPU has a slice, so all the ranks come here.
+            return ranks
+        return -(-ranks * len(own) // job_gpus)
+
+    def _indices(self, gpus: Gpus) -> list[int]:
+        return sorted({index for gpu in gpus for index in self._by_name[gpu.name]})
+
+    def _core_numbers(self, *sets: CpuSet) -> CpuSet:
+        return CpuSet(self._machine.core_numbers[cpu] for cpus in sets for cpu in cpus)
+
+    @cached_property
+    def smallest_slice(self) -> int:
+        """The number of cores in the smallest slice."""
+        return min(len(self._core_numbers(each.cpus)) for each in self._slices)
+
+    @cached_property
+    def _home_cores(self) -> CpuSet:
+        if self.smallest_slice < _SMALLEST_SLICE_WITH_A_HOME:
+            return CpuSet()
+        position = {cpu: number for number, core in enumerate(self._cores) for cpu in core}
+        last = (max(position[cpu] for cpu in each.cpus) for each in self._slices)
+        return CpuSet().union(*(self._cores[number] for number in last))
+
+    @cached_property
+    def _spare(self) -> CpuSet:
+        near_any = CpuSet().union(*self._neighbours)
+        return CpuSet().union(*(core for core in self._cores if core.isdisjoint(near_any)))
+
+    def _spare_beside(self, near: CpuSet) -> CpuSet:
+        packages = (package for package in self._machine.packages if package & near)
+        return self._spare & CpuSet().union(*packages)
+
+    @cached_property
+    def _reach(self) -> dict[CpuSet, CpuSet]:
+        """The CPUs that the workers of each group of neighbours share, home cores included.
+
+        Their slices are among them, since a slice takes far cores where too few are near.
+        """
+        reach = {}
+        for near, neighbours in self._neighbours.items():
+            near_cores = [core for core in self._cores if not core.isdisjoint(near)]
+            slices = [self._slices[index].cpus for index in neighbours]
+            reach[near] = self._spare_beside(near).union(*near_cores, *slices)
+        return reach
+
+    @cached_property
+    def _reached_cores(self) -> dict[CpuSet, CpuSet]:
+        return {near: self._core_numbers(cpus) for near, cpus in self._reach.items()}
