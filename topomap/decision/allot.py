@@ -65,9 +65,9 @@ def _planned(case: Situation, layout: Layout, planner: Planner | None) -> list[P
         if layout.slices is not None and smallest < count * len(layout.workers):
             return [own[0]._replace(shared=True)]
     if layout.cores == "spare":
-        spare = _neighbourhood(case, layout.gpus, planner).spare_cpus(layout.gpus)
-        if spare:
-            return [_described(case, layout.gpus, own[0].cpus | spare, has_spare=True)]
+        more = _neighbourhood(case, layout.gpus, planner).slices_and_spare(layout.gpus)
+        if not more <= own[0].cpus:
+            return [_described(case, layout.gpus, own[0].cpus | more, has_spare=True)]
     return own
 
 

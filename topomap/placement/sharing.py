@@ -47,10 +47,11 @@ class SharedCores:
         own_slices = CpuSet().union(*(self._slices[index].cpus for index in own))
         return (reach - self._home_cores) | own_slices
 
-    def spare_cpus(self, gpus: Gpus) -> CpuSet:
-        """Return the CPUs in these GPUs' packages that are near no GPU."""
-        near = CpuSet().union(*(self._slices[index].near for index in self._indices(gpus)))
-        return self._spare_beside(near)
+    def slices_and_spare(self, gpus: Gpus) -> CpuSet:
+        """Return these GPUs' slices, with the CPUs in their packages that are near no GPU."""
+        own = [self._slices[index] for index in self._indices(gpus)]
+        near = CpuSet().union(*(each.near for each in own))
+        return self._spare_beside(near).union(*(each.cpus for each in own))
 
     def threads(self, gpus: Gpus, ranks: int | None, job_gpus: int) -> int:
         """Return a worker's part of the cores, if as many workers come to them as may.
