@@ -185,3 +185,27 @@ def test_idle_nodes_are_pointed_out(cli, command, says):
     assert (
         "--widen package divides" in cli(*command.split(), "--from", public_file(HALF)).err
     ) == says
+
+
+def test_cores_near_another_tasks_gpu_are_not_spare():
+    machine = build(packages=2, nodes_per_package=2, threads_per_core=1, gpus=4).load()
+    own = topomap.Machine(machine.source._replace(cpus=machine.packages[0]))
+    assert [task.cpus for task in tasks(own, [0, 1], withheld=True)] == ["0-15", "16-31"]
+
+
+@pytest.mark.parametrize("asked", [{"slice": True}, {"cores_per_worker": 16}])
+@pytest.mark.parametrize("target", [None, "cuda:1"])
+def test_a_rank_that_pins_itself_asks_through_its_followed_job(asked, target):
+    rank = Followed(Program(server()), **asked).rank(1, 8).bind(near=target)
+    assert summary(rank) == ("16-31,144-159", 16, False)
+
+
+def test_a_script_that_selects_device_0_is_not_remote_on_spare_cores():
+    script = Followed(Program(load_once(public_file(HALF)))).selects(0, by_multiprocessing=False)
+    assert (script.placement.fit, list(script.warnings)) == ("package", [])
+
+
+def test_a_rank_that_may_have_been_shown_another_ranks_gpu_binds_no_threads():
+    env = {"MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4", "CUDA_VISIBLE_DEVICES": "0"}
+    rank = Program(server(), env).bind(omp=True, **RUN)
+    assert rank.placement.shared and [warning.code for warning in rank.warnings] == ["omp-unset"]

@@ -5,9 +5,10 @@ import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
-from tests.helpers import TOPOMAP, on_built
+from tests.helpers import TOPOMAP, on_built, wait_until
 from topomap.testing import build, stand_in
 
 SHAPE = {"packages": 1, "threads_per_core": 1, "gpus": 2, "vendor": "amd", "opencl": False}
@@ -88,3 +89,28 @@ def test_sample_tells_other_processes_from_the_job_itself(cli, two_cores):
     with started(*spin) as first, started(*spin) as second, started(*spin) as third:
         assert causes(first) == ["other-processes"]
         assert causes(first, second, third) == ["too-few-cores"]
+
+
+PINS_AND_FORKS = """
+import multiprocessing.resource_tracker, os, time, topomap
+os.sched_setaffinity(0, [1]); multiprocessing.resource_tracker.ensure_running()
+os.sched_setaffinity(0, [0, 1]); topomap.pin()
+if not os.fork(): time.sleep(600)
+print(flush=True); time.sleep(600)
+"""
+
+
+def test_a_loader_on_its_workers_spare_cores_and_an_idle_helper(check, tmp_path):
+    built = build(**SHAPE | {"nodes_per_package": 2, "cores_per_node": 1, "gpus": [0]})
+    job = (*on_built(built, tmp_path), sys.executable, "-c", PINS_AND_FORKS)
+    with started(*job, LOCAL_RANK="0", LOCAL_WORLD_SIZE="2") as pid:
+        assert check(built, pid) == (0, [])
+
+
+def test_workers_that_topomap_put_on_one_core_are_no_loaders(check, two_cores):
+    job = ("taskset", "-c", "0,1", TOPOMAP, "run", "--workers", 4, "--", "sleep", "600")
+    with started("sh", "-c", 'echo; exec "$@"', "sh", *job) as pid:
+        wait_until(lambda: [c.name() for c in psutil.Process(pid).children()].count("sleep") == 4)
+        assert not any(
+            "children" in note for note in check(build(cores_per_node=2, **SHAPE), pid)[1]
+        )

@@ -82,7 +82,7 @@ def _own_cores(
         return list(plan)
     own = placement = plan[layout.position]
     if layout.workers[layout.position] != layout.gpus:
-        placement = _described(case, layout.gpus, own.cpus)
+        placement = _described(case, layout.gpus, own.cpus, has_spare=layout.is_launcher)
     # With more GPUs than cores, the slices of ranks that are not in the plan overlap this one.
     has_unlisted_peers = case.rank is not None and case.rank.size != len(plan)
     is_crowded = has_unlisted_peers and len(layout.slices or ()) > len(planner.cores)

@@ -116,7 +116,12 @@ def _among_hidden(case: Situation, me: Rank, gpus: Gpus) -> Layout:
         return Layout(gpus, [(case.machine.device("machine"),)] * me.size, me.rank)
     # The only sign that the GPUs were dealt in blocks or in turn is that this rank has the GPU
     # which such a deal would give it.
-    is_sure = _in_order(me, own[0] // len(own) % places, places)
+    place = own[0] // len(own) % places
+    is_sure = _in_order(me, place, places)
+    # A variable that one rank was given may be all the ranks', as with `mpirun -x`. --slice says
+    # that it is not, and a scheduler deals the GPUs out itself.
+    if not case.scope.sliced and not me.launcher.assigns_gpus:
+        is_sure = is_sure and place in (me.rank % places, me.rank * places // (me.size or places))
     return _by_turns(me, gpus, places, owners)._replace(shared=not is_sure)
 
 

@@ -79,8 +79,11 @@ class Situation(NamedTuple):
 
     @property
     def asks_for_own_cores(self) -> bool:
-        options = self.options
-        return bool(options["slice"] or options["cores_per_worker"] or options["omp"])
+        """Whether it asks, itself or through the followed job that it runs in."""
+        asking = [self.options]
+        if self.env.job and not self.is_followed:  # A follower's options are its job's already.
+            asking.append(self.env.job.options)
+        return any(each["slice"] or each["cores_per_worker"] or each["omp"] for each in asking)
 
     @property
     def is_alone(self) -> bool:

@@ -79,10 +79,14 @@ class Planner:
         return _divide_with_floor(self._machine, singly, self.cores) if owners else []
 
     def _find_shared_cores(self, owners: Gpus) -> SharedCores:
-        preferences = _preferences(self._machine, [(device,) for device in owners], self.cores)
-        near = [preference.cpus for preference in preferences]
-        slices = map(Slice, self._slice_cpus(owners, False), self._slice_cpus(owners, True), near)
-        return SharedCores(self._machine, self.cores, owners, list(slices))
+        def near(gpus: Gpus) -> list[CpuSet]:
+            wanted = _preferences(self._machine, [(gpu,) for gpu in gpus], self.cores)
+            return [preference.cpus for preference in wanted]
+
+        plain, widened = self._slice_cpus(owners, False), self._slice_cpus(owners, True)
+        slices = list(map(Slice, plain, widened, near(owners)))
+        near_others = CpuSet().union(*near(_rivals(self._machine, owners)))
+        return SharedCores(self._machine, self.cores, owners, slices, near_others)
 
     def _slices(self, assigned: Sequence[Gpus], owners: Gpus, widen: bool) -> list[Preference]:
         names = {device.name for gpus in assigned for device in gpus}

@@ -28,10 +28,19 @@ class SharedCores:
     """Works out shared cores from the slices of all the GPUs that have one."""
 
     def __init__(
-        self, machine: Machine, cores: Sequence[CpuSet], owners: Gpus, slices: Sequence[Slice]
+        self,
+        machine: Machine,
+        cores: Sequence[CpuSet],
+        owners: Gpus,
+        slices: Sequence[Slice],
+        near_others: CpuSet,
     ) -> None:
-        """`cores` are the usable ones, in the order in which slices run."""
+        """`cores` are the usable ones, in the order in which slices run.
+
+        `near_others` are the CPUs near the machine's other GPUs, which are not spare either.
+        """
         self._machine, self._cores, self._slices = machine, cores, slices
+        self._near_others = near_others
         self._by_name: dict[str | None, list[int]] = {}  # A split GPU has its partitions' slices.
         for index, owner in enumerate(owners):
             for name in (owner.name, owner.parent):
@@ -61,7 +70,8 @@ class SharedCores:
         own, total = self._indices(gpus), 0
         for near in {self._slices[index].near for index in own}:
             neighbours = self._neighbours[near]
-            cores = len(self._core_numbers(*(self._slices[n].widened for n in neighbours)))
+            widened = CpuSet().union(*(self._slices[index].widened for index in neighbours))
+            cores = len(self._core_numbers(widened & self._reach[near]))
             ours = len(set(own).intersection(neighbours))
             even_part = cores * ours // (len(neighbours) * self._turns(own, ranks, job_gpus))
             total += max(even_part, cores // ranks) if ranks else even_part
@@ -90,8 +100,8 @@ class SharedCores:
     def _indices(self, gpus: Gpus) -> list[int]:
         return sorted({index for gpu in gpus for index in self._by_name[gpu.name]})
 
-    def _core_numbers(self, *sets: CpuSet) -> CpuSet:
-        return CpuSet(self._machine.core_numbers[cpu] for cpus in sets for cpu in cpus)
+    def _core_numbers(self, cpus: CpuSet) -> CpuSet:
+        return CpuSet(self._machine.core_numbers[cpu] for cpu in cpus)
 
     @cached_property
     def smallest_slice(self) -> int:
@@ -108,7 +118,7 @@ class SharedCores:
 
     @cached_property
     def _spare(self) -> CpuSet:
-        near_any = CpuSet().union(*self._neighbours)
+        near_any = self._near_others.union(*self._neighbours)
         return CpuSet().union(*(core for core in self._cores if core.isdisjoint(near_any)))
 
     def _spare_beside(self, near: CpuSet) -> CpuSet:

@@ -52,7 +52,7 @@ def move(
         processes = {pid: inspect(machine, pid, uses[pid])}
         for child in family:
             with _skipping(child, notices):
-                processes[child] = inspect(machine, child, uses[child])
+                processes[child] = inspect(machine, child, uses[child], workers.get(child))
         _warn_of_unclear([p for p in own if own[p].is_unclear and uses[p].is_unclear], notices)
         sure = [p for p, use in families.uses.items() if use.devices and use.certain]
         servers = set().union(*map(families.servers_of, sure))

@@ -24,7 +24,7 @@ from topomap.processes.families import Families
 from topomap.processes.usage import Usage, Use, environment_of
 from topomap.sysfs.cgroup import read_throttling
 from topomap.sysfs.files import Files
-from topomap.sysfs.process import cgroups_of, descendants, has_own_proc, parent_of
+from topomap.sysfs.process import arguments_of, cgroups_of, descendants, has_own_proc, parent_of
 from topomap.sysfs.tree import LiveRoot
 
 T = TypeVar("T")
@@ -55,6 +55,7 @@ class Process(NamedTuple):
     thread_masks: Mapping[int, CpuSet] = {}
     shares_cores: bool = False  # topomap gave it shared cores, and it is still on those
     room: CpuSet = CpuSet()  # the CPUs that it and its loaders are meant to have
+    is_placed: bool = False  # topomap gave this very process a placement
 
 
 def survey(
@@ -87,12 +88,13 @@ def survey(
             if any(not device or d.pci == device.pci for d in u.devices)
         }
     if tree:
-        uses |= read((pid for pid in descendants(uses) if pid != os.getpid()), use_of)
+        children = (pid for pid in descendants(uses) if pid != os.getpid())
+        uses |= read((pid for pid in children if not _only_tracks_resources(pid)), use_of)
     families, quotas = Families(uses, usage.has_more_open), dict[str | None, str | None]()
 
     def judge(pid: int) -> Process:
         worker = families.worker_of(pid)
-        process = inspect(machine, pid, families.uses[worker])._replace(
+        process = inspect(machine, pid, families.uses[worker], worker)._replace(
             worker=None if worker == pid else worker
         )
         if (groups := cgroups_of(pid)) not in quotas:
@@ -112,6 +114,11 @@ def survey(
     return found, len(unknown) + len((denied | missing).intersection(pids))
 
 
+def _only_tracks_resources(pid: int) -> bool:
+    """multiprocessing and joblib each start such a helper. It sleeps until the job ends."""
+    return any("resource_tracker import main" in word for word in arguments_of(pid))
+
+
 def _throttled(pid: int) -> str | None:
     """A quota that has held its cgroup back nearly all the time."""
     for periods, throttled in read_throttling(Files(LiveRoot()), str(pid)).values():
@@ -120,7 +127,8 @@ def _throttled(pid: int) -> str | None:
     return None
 
 
-def inspect(machine: Machine, pid: int, use: Use) -> Process:
+def inspect(machine: Machine, pid: int, use: Use, worker: int | None = None) -> Process:
+    """`worker` is the process whose loader or helper this one is."""
     process = psutil.Process(pid)
     name, user = printable(process.name()), printable(process.username())
     masks = thread_masks(pid)
@@ -130,6 +138,9 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
     cpus = CpuSet().union(*threads) & machine.cpus
     near = CpuSet().union(*(device.cpus for device in use.devices))
     state = read_state(env := environment_of(pid))
+    is_placed = state.pid == pid and bool(state.placement and state.placement.applied)
+    if worker and not is_placed:  # A forked loader shows no trace of its worker's pin.
+        state = read_state(environment_of(worker))
     # What topomap gave the process counts for as long as the process stays within it.
     placement = state.placement if state.placement and cpus <= state.placement.cpus else None
     holder = state.holders[0] if placement and state.holders else None
@@ -174,6 +185,7 @@ def inspect(machine: Machine, pid: int, use: Use) -> Process:
         thread_masks=masks,
         shares_cores=bool(holder and holder.sharing),
         room=room,
+        is_placed=is_placed,
     )
 
 
@@ -252,7 +264,7 @@ def _note_piled_up(machine: Machine, processes: list[Process]) -> list[Process]:
 
     on_one_core: dict[int | None, dict[CpuSet, list[Process]]] = {}  # by worker, and then by core
     for process in processes:
-        if len(own := cores(process.cpus)) == 1:
+        if len(own := cores(process.cpus)) == 1 and not process.is_placed:
             on_one_core.setdefault(process.worker, {}).setdefault(own, []).append(process)
 
     def noted(worker: Process) -> Process:

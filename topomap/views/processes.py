@@ -58,5 +58,11 @@ def process_document(
         "memory": {node: round(share, 4) for node, share in process.memory.items()},
         "thread_masks": [{"tid": t, "cpus": str(cpus)} for t, cpus in process.thread_masks.items()],
     }
-    hidden = ("is_far", "shares_cores", "room", *(() if threads else ("thread_masks",)))
+    hidden = (
+        "is_far",
+        "shares_cores",
+        "room",
+        "is_placed",
+        *(() if threads else ("thread_masks",)),
+    )
     return {k: v for k, v in document.items() if k not in hidden} | (load._asdict() if load else {})
