@@ -160,11 +160,11 @@ def test_64_ranks_at_once_agree_on_one_plan(tmp_path):
         "--from",
         source,
         "--env",
-        "LOCAL_WORLD_SIZE=64",
+        "MPI_LOCALNRANKS=64",
     ]
     ranks = [
         subprocess.Popen(
-            [*command, "--env", f"LOCAL_RANK={rank}"], stdout=subprocess.PIPE, text=True
+            [*command, "--env", f"MPI_LOCALRANKID={rank}"], stdout=subprocess.PIPE, text=True
         )
         for rank in range(64)
     ]

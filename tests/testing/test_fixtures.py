@@ -23,7 +23,7 @@ def test_bindings_are_noted_and_not_applied(topomap_machine, topomap_bindings, m
     topomap_machine(build(gpus=8))
     monkeypatch.setenv("LOCAL_RANK", "5")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
-    placement = topomap.pin(memory="bind")
+    placement = topomap.pin(memory="bind", slice=True)
     assert (str(placement.cpus), placement.applied) == ("20-23,52-55", True)
     assert topomap_bindings == [placement] and os.sched_getaffinity(0) == before
 

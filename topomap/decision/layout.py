@@ -183,7 +183,9 @@ def _chose_gpus(case: Situation) -> Layout | None:
     # its first cores must stay its own, so it counts as having one.
     taken = 1 if is_follower else len(own)
     places, size = -(-len(groups) // taken), me.size or 0
-    layout = _by_turns(me, gpus, places, case.slice_owners(gpus))
+    # Threads divide all that their process has, among the GPUs that they use.
+    divides_all = case.request.role == "thread" and not case.scope.sliced
+    layout = _by_turns(me, gpus, places, case.devices if divides_all else case.slice_owners(gpus))
     # An uneven deal can take forms that `dealt` does not tell apart.
     is_odd = size % places > 0 and not _in_order(me, groups.index(own[0]) // taken, places)
     # Ranks that take less than a whole group may be more than its turns.

@@ -18,7 +18,7 @@ def idle_nodes(
     if not on_gpus or options["widen"] or options["cores_per_worker"]:
         return
     used = CpuSet().union(*(each.cpus for each in placements))
-    near_gpus = CpuSet().union(*(gpu.cpus for gpu in machine.catalog.candidates))
+    near_gpus = CpuSet().union(*(device.cpus for device in machine.catalog.devices if device.pci))
     packages = (each for each in machine.packages if any(each & cpus for cpus in on_gpus))
     usable = CpuSet().union(*usable_cores(machine, machine.allowed_cpus | used, options))
     within_reach = usable & CpuSet().union(*packages)
