@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the built machines in fixtures/sysfs. None of them is a real machine."""
+"""Writes the built machines in fixtures/sysfs, and `--from example`. None is real."""
 
 from pathlib import Path
 
@@ -16,5 +16,7 @@ MACHINES = {
 }
 
 if __name__ == "__main__":
+    root = Path(__file__).parents[1]
+    print(MACHINES["built-nvidia-8gpu"].write(root / "topomap" / "example.tar.gz"))
     for name, machine in MACHINES.items():
-        print(machine.write(Path(__file__).parents[1] / "fixtures" / "sysfs" / f"{name}.tar.gz"))
+        print(machine.write(root / "fixtures" / "sysfs" / f"{name}.tar.gz"))

@@ -29,6 +29,9 @@ class Bundle:
             spec.submodule_search_locations = [spec.origin.rpartition("/")[0]]
         return spec
 
+    def get_data(self, path: str) -> bytes:
+        return bytes(__spec__.loader.get_data(path))
+
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 

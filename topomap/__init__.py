@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from topomap.binding.picked import claim
     from topomap.binding.pin import pin, pinned
     from topomap.binding.pool import WorkerPool
+    from topomap.compute.choice import cl_device
     from topomap.compute.subdevices import SubDevice, subdevices
     from topomap.compute.workspace import Workspace
     from topomap.decision.plan import plan
@@ -38,7 +39,7 @@ if TYPE_CHECKING:
         TopomapError,
         TopomapWarning,
     )
-    from topomap.model.parts import Locality
+    from topomap.model.parts import Cache, Locality, NumaNode
     from topomap.placement.options import Policy
     from topomap.placement.values import Fit, Placement, Plan
     from topomap.processes.trial import trial
@@ -51,6 +52,7 @@ _HOMES = {
     "binding.pool": "WorkerPool",
     "binding.observe": "current_binding current_placement",
     "binding.pages": "host_array memory_location move_memory",
+    "compute.choice": "cl_device",
     "compute.subdevices": "SubDevice subdevices",
     "compute.workspace": "Workspace",
     "discovery.load": "load locate",
@@ -63,7 +65,7 @@ _HOMES = {
     "model.errors": "BindError BuildError FormatError OpenCLError ParseError PlanError "
     "SelectorError TopomapError TopomapWarning",
     "discovery.machine": "Machine",
-    "model.parts": "Locality",
+    "model.parts": "Cache Locality NumaNode",
     "placement.options": "Policy",
     "decision.plan": "plan",
     "placement.values": "Fit Placement Plan",
@@ -72,12 +74,12 @@ _HOMES = {
 }
 
 __all__ = [
-    "BindError", "BuildError", "CpuSet", "Device", "Event", "Fit", "FormatError", "Locality",
-    "Machine", "OpenCLError", "ParseError", "PciAddress", "Placement", "Plan", "PlanError",
-    "Policy", "SelectorError", "SubDevice", "TopomapError", "TopomapWarning", "WorkerPool",
-    "Workspace", "claim", "current_binding", "current_placement", "diff", "follow", "host_array",
-    "load", "locate", "memory_location", "move_memory", "pin", "pinned", "plan", "record",
-    "subdevices", "svg", "trial", "watch",
+    "BindError", "BuildError", "Cache", "CpuSet", "Device", "Event", "Fit", "FormatError",
+    "Locality", "Machine", "NumaNode", "OpenCLError", "ParseError", "PciAddress", "Placement",
+    "Plan", "PlanError", "Policy", "SelectorError", "SubDevice", "TopomapError", "TopomapWarning",
+    "WorkerPool", "Workspace", "cl_device", "claim", "current_binding", "current_placement", "diff",
+    "follow", "host_array", "load", "locate", "memory_location", "move_memory", "pin", "pinned",
+    "plan", "record", "subdevices", "svg", "trial", "watch",
 ]  # fmt: skip
 
 if not TYPE_CHECKING:  # so that type checkers still report a misspelt name

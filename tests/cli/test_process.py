@@ -132,10 +132,19 @@ def test_without_libudev():
 
 def test_on_another_operating_system():
     pretend = "sys.platform = 'darwin'; del os.sched_getaffinity, os.sched_setaffinity, os.O_PATH"
-    lines = f"devices --from {SERVER}", f"plan --from {SERVER}", "run true"
+    lines = f"devices --from {SERVER}", f"plan --from {SERVER}", "run --strict true"
     listed, planned, bound = python(IN_PROCESS.format(f"import networkx; {pretend}"), *lines)
     assert listed == planned == [0, ""]
     assert bound == [125, "topomap: binding needs Linux, and this is darwin\n"]
+    start = f"import os, sys, subprocess, topomap; from topomap.cli.main import main; {pretend}\n"
+    for flags, ranks in (("", [""]), ("--workers 2", ["0", "1"])):
+        words = ["run", *flags.split(), "--", "sh", "-c", "echo $LOCAL_RANK; exit 3"]
+        result = shell(sys.executable, "-c", f"{start}sys.exit(main({words}))", check=False)
+        assert (sorted(result.stdout.splitlines()), result.returncode) == (ranks, 3)
+        assert result.stderr.count("binding needs Linux") == 1
+    pool = "with topomap.WorkerPool(2, mp_context='fork') as pool: print(pool.broadcast(abs, -1))"
+    result = shell(sys.executable, "-c", start + pool)
+    assert result.stdout == "[1, 1]\n" and "binding needs Linux" in result.stderr
     script = f"import os, sys, topomap; {pretend}; print(int(topomap.pin(rank=0, size=1).applied))"
     result = shell(sys.executable, "-c", script)
     assert result.stdout == "0\n" and "binding needs Linux" in result.stderr

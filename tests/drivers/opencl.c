@@ -1,4 +1,4 @@
-/* An OpenCL driver that only says where its devices are.
+/* An OpenCL driver that says where its devices are. Its contexts and queues do nothing.
  *
  * TEST_ICD lists the devices, separated by ";". Each is a list of answers, in decimal:
  *   khr=DOMAIN:BUS:DEVICE:FUNCTION  amd=BUS:DEVICE:FUNCTION  nv=BUS:SLOT[:DOMAIN]  uuid=HEX
@@ -81,6 +81,28 @@ static int device_info(Object *self, unsigned name, size_t room, void *out, size
     return INVALID_VALUE;
 }
 
+typedef struct {
+    void **dispatch;
+    Object *device;
+} Context;
+
+static Context *create_context(void *properties, unsigned count, Object **chosen, void *notify,
+                               void *data, int *status) {
+    Context *context = malloc(sizeof *context);
+    *context = (Context){dispatch, chosen[0]};
+    if (status) *status = SUCCESS;
+    return context;
+}
+
+static int context_info(Context *self, unsigned name, size_t room, void *out, size_t *written) {
+    return name == 0x1081 ? VALUE(self->device) : INVALID_VALUE; /* CL_CONTEXT_DEVICES */
+}
+
+static Context *create_queue(Context *context, Object *device, uint64_t properties, int *status) {
+    if (status) *status = SUCCESS;
+    return context;
+}
+
 static int succeed(void) { return SUCCESS; }
 
 static int platform_ids(unsigned room, Object **out, unsigned *count) {
@@ -91,6 +113,7 @@ static int platform_ids(unsigned room, Object **out, unsigned *count) {
         if (strstr(list, "chatter")) puts("{ not JSON"), fflush(stdout);
         for (int i = 0; i < 256; i++) dispatch[i] = succeed;
         dispatch[1] = platform_info, dispatch[2] = device_ids, dispatch[3] = device_info;
+        dispatch[4] = create_context, dispatch[8] = context_info, dispatch[9] = create_queue;
         for (char *entry = strtok(list, ";"); entry && device_count < MOST; entry = strtok(0, ";"))
             devices[device_count++] = (Object){dispatch, entry};
     }

@@ -284,6 +284,28 @@ def test_mpirun_with_its_default_binding():
     assert cpus == ["0-7", "0-7", "8-15"] and warnings.count("far from") == 2
 
 
+OPENS = """
+import os, pyopencl, topomap
+def where(device):
+    return f"{topomap.locate(device).pci} {topomap.CpuSet(os.sched_getaffinity(0))}"
+unedited = where(pyopencl.create_some_context(False).devices[0])
+topomap.pin()
+os.write(1, f"{unedited}, {where(topomap.cl_device())}\\n".encode())
+"""
+
+
+def test_each_rank_opens_the_opencl_device_beside_its_cores():
+    """The test driver lists the GPUs in the reverse of PCI's order."""
+    shell("hostname", "localhost")
+    env = {"TEST_ICD": "khr=0:67:0:0;khr=0:35:0:0", "TOPOMAP_DRIVER_TIMEOUT": "300"}
+    env["OCL_ICD_VENDORS"] = f"{os.environ['DRIVERS']}/libtesticd.so"
+    mpirun = ("mpirun.openmpi", "--allow-run-as-root", "--bind-to", "none", "-n", 2)
+    run = (TOPOMAP, "run", "--devices", "opencl:all", "--")
+    lines = shell(*mpirun, *run, sys.executable, "-c", OPENS, env=env).stdout.splitlines()
+    places = f"{GPUS[0]} 0-7", f"{GPUS[1]} 8-15"
+    assert sorted(lines) == [f"{place}, {place}" for place in places]
+
+
 def test_mpirun_with_map_closest():
     shell("hostname", "localhost")
     script = 'echo $TOPOMAP_DEVICE $(awk "/^Cpus_allowed_list/ {print \\$2}" /proc/self/status)'

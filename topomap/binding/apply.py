@@ -12,6 +12,7 @@ from topomap.decision.request import Binding
 from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import THREAD_MASKS, current_cpus
+from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
 
@@ -49,6 +50,10 @@ class Applier:
         """The calling thread's own placement, unless it has been moved since."""
         own: Placement | None = getattr(_own, "placement", None)
         return own if own and own.cpus == current_cpus() and own.cpus in THREAD_MASKS else None
+
+    def noted_binding(self) -> tuple[CpuSet, int, str | None, tuple[int, ...]] | None:
+        """What `current_binding` is to give in place of the kernel's answer, if anything."""
+        return None
 
     def set_policy(self, policy: str, placement: Placement, notices: Notices) -> bool:
         try:

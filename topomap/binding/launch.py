@@ -2,12 +2,13 @@
 
 import errno
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
 from topomap.binding import record
 from topomap.binding.apply import change_environment
-from topomap.model.errors import TopomapError, quoted
+from topomap.model.errors import BindError, TopomapError, quoted
 from topomap.sysfs.process import initial_environment
 from topomap.sysfs.tree import os_error
 
@@ -58,3 +59,22 @@ def become(path: str, command: Sequence[str]) -> NoReturn:
     except OSError as error:
         signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # the message may go to a closed pipe
         raise CannotRun(command[0], error) from None
+
+
+def run_unsupervised(workers: Sequence[Callable[[], int]]) -> int:
+    """Run each function in a forked process, and return the first failure's status, or 0.
+
+    This is for systems other than Linux, whose calls the supervisor needs.
+    """
+    if not hasattr(os, "fork"):
+        raise BindError(f"starting workers needs fork, which {sys.platform} lacks; use WorkerPool")
+    pids = []
+    for worker in workers:
+        if not (pid := os.fork()):
+            try:
+                os._exit(worker())
+            finally:
+                os._exit(125)
+        pids.append(pid)
+    codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
+    return next((code if code > 0 else 128 - code for code in codes if code), 0)

@@ -56,6 +56,8 @@ def current_binding() -> KernelBinding:
     """The calling thread's CPUs and memory policy, whoever set them."""
     import ctypes
 
+    if noted := applying.APPLIER.noted_binding():
+        return KernelBinding(*noted)
     if sys.platform != "linux":
         raise BindError(f"binding needs Linux, and this is {sys.platform}")
     return KernelBinding(current_cpus(), ctypes.CDLL(None).sched_getcpu(), *kernel_policy())

@@ -14,6 +14,7 @@ from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
 from topomap.binding.commit import Commit, raise_faults, warn
 from topomap.binding.prepare import load_for_binding, prepare
+from topomap.decision.named import for_each_gpu
 from topomap.decision.request import Binding, Request
 from topomap.discovery.machine import Machine
 from topomap.model.arguments import plain
@@ -60,6 +61,7 @@ class WorkerPool(ProcessPoolExecutor):
         request = Request("workers", None, settings, None, workers, memory, rebind, isolate)
         request = request._replace(stated=frozenset(options))
         machine, notices = (machine, Notices()) if machine else load_for_binding()
+        request = for_each_gpu(machine, request)
         decision = prepare(machine, request, notices, before_start=True, strict=strict)
         bindings, notices = decision.bindings, decision.warnings
         if not isinstance(mp_context, BaseContext):

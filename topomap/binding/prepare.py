@@ -47,9 +47,9 @@ def prepare(
         if not dry_run:
             applying.APPLIER.check(machine)
     except BindError as error:
-        if before_start or not machine.is_live:
+        if not machine.is_live:
             raise
-        obstacle = Notice("bind-failed", str(error))  # A program that is running goes on.
+        obstacle = Notice("bind-failed", str(error))  # The job goes on, unpinned.
     seen = observe(machine, before_start=before_start, siblings=request.options["map"] == "closest")
     seen = seen._replace(command=command)
     decision = decide_here(machine, seen, request, _hook() if follow else None)

@@ -113,7 +113,7 @@ def add_machine_arguments(parser: Parser, live: str | None = None) -> None:
     parser.set_defaults(live=live)
     parser.flag("--json", "print one JSON object")
     add = parser.add_argument_group("the machine").add_argument
-    text = argparse.SUPPRESS if live else "a recording, archive, folder, hwloc XML or NCCL dump"
+    text = argparse.SUPPRESS if live else "a recording, folder, XML file, or `example`"
     add("--from", dest="source", metavar="PATH", action=_Source, help=text)
     add("--locality", metavar="FILE", help="overrides: TOML, or an NCCL topology")
     add("--allowed-cpus", metavar="CPUS", help="take these as allowed: a list, mask or selector")

@@ -29,7 +29,7 @@ _FORMATS = {
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("selectors", metavar="SELECTOR", nargs="+")
-    parser.choice("--format", _FORMATS, "default: list", "list")
+    parser.choice("--format", (*_FORMATS, "count", "nodes"), "default: list", "list")
     parser.flag("--no-smt", "keep one thread of each core")
     add_machine_arguments(parser)
 
@@ -39,6 +39,11 @@ def main(args: argparse.Namespace) -> int:
     cpus, devices = evaluate(machine, args.selectors)
     if args.no_smt:
         cpus = machine.cpus_near(*args.selectors, smt=False)
-    text = _FORMATS[args.format](cpus)
+    if args.format == "count":
+        text = str(len(cpus))
+    elif args.format == "nodes":
+        text = ",".join(str(node.id) for node in machine.numa_nodes if node.cpus & cpus)
+    else:
+        text = _FORMATS[args.format](cpus)
     result = {"cpus": str(cpus), "formatted": text} if args.json else text
     return finish(result, warnings_so_far(machine), selector_warnings(machine, devices))

@@ -19,8 +19,8 @@ from topomap.views.documents import devices_document
 from topomap.views.tables import devices_table
 
 _NO_GPU = """\
-No GPU found. To try topomap on an 8-GPU server, run this in its checkout:
-  topomap devices --from fixtures/sysfs/built-nvidia-8gpu.tar.gz"""
+No GPU found. To try topomap on a built server with 8 GPUs, run:
+  topomap devices --from example"""
 
 
 def add_arguments(parser: Parser) -> None:
@@ -46,7 +46,8 @@ def main(args: argparse.Namespace) -> int:
     holders = claims(machine)
     if args.json:
         return finish(devices_document(devices, nics, holders), warnings)
-    parts = [devices_table(devices, nics)] if devices else []
+    platforms = {d.selector: p.name for p in machine.drivers.platforms for d in p.devices}
+    parts = [devices_table(devices, nics, platforms)] if devices else []
     whole = (d for d in devices if d.pci and not d.parent)
     if held := [f"{d.name} is {holders[d.pci]}" for d in whole if d.pci in holders]:
         parts.append("\n".join(held))

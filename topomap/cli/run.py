@@ -14,13 +14,14 @@ examples:
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable
 from functools import partial
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
-from topomap.binding.launch import CannotRun, become, find_program, restore_locale
+from topomap.binding.launch import CannotRun, become, find_program, restore_locale, run_unsupervised
 from topomap.binding.log import LOG, STDERR, account, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
@@ -37,6 +38,7 @@ from topomap.cli.common import (
     warn,
     word,
 )
+from topomap.decision.named import for_each_gpu
 from topomap.decision.request import POLICIES, Binding, Decision, Request
 from topomap.decision.state import FOLLOW, THREADPOOLCTL
 from topomap.discovery.machine import Machine
@@ -104,6 +106,8 @@ def main(args: argparse.Namespace) -> int:
         isolate=args.isolate,
         exports_ranks=starts_workers,
     )
+    if args.per_gpu:
+        request = for_each_gpu(machine, request)
     how = {
         "before_start": True,
         "command": args.command,
@@ -150,9 +154,11 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     _warn(decision.warnings)
     if not starts_workers and not args.pick:
         return start(bindings[0])
+    workers = [partial(start, binding) for binding in bindings]
+    if sys.platform != "linux":
+        return run_unsupervised(workers)
     from topomap.binding.supervisor import supervise
 
-    workers = [partial(start, binding) for binding in bindings]
     # A lone command, such as a shell, may take Ctrl-C and go on.
     return supervise(workers) if starts_workers else supervise(workers, grace=float("inf"))
 

@@ -1,52 +1,128 @@
-"""Finds the pyopencl devices that selectors name."""
+"""Finds the pyopencl devices that selectors name, or that this worker has been given."""
 
 import os
 from collections.abc import Sequence
+from typing import Any, SupportsIndex
 
 import pyopencl as cl
 
 from topomap.binding.observe import current_placement
-from topomap.discovery.load import load_in_process
+from topomap.binding.targets import selectors_for
+from topomap.decision.launchers import read_rank
+from topomap.decision.state import PYOPENCL_CTX, read_state
+from topomap.discovery.load import load, load_in_process, locate
 from topomap.discovery.machine import Machine
+from topomap.discovery.platforms import main_platform, opencl_all
 from topomap.discovery.selectors import split
 from topomap.model.arguments import Selector, as_text
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError, listing
+from topomap.placement.values import Placement
 from topomap.probe.opencl import named_devices
 
-Choice = Selector | cl.Device
+Choice = Selector | SupportsIndex | cl.Device
 
 
-def choose(choices: Sequence[Choice]) -> list[cl.Device]:
-    """The devices, all on one platform. No choice means TOPOMAP_DEVICE, or the only device."""
-    machine = load_in_process()
-    handles = named_devices()
-    choices = choices or _assigned() or [_only_device(machine)]
-    options = [
-        [c] if isinstance(c, cl.Device) else [handles[name] for name in _names(machine, c)]
-        for c in choices
-    ]
+def cl_device(target: Selector | SupportsIndex | Placement | None = None) -> cl.Device:
+    """Return the `pyopencl.Device` for a selector, a number, a `Device` or a `Placement`.
+
+    A number means what it does to `pin`. With no target, this is the worker's first device. A
+    process that has been given none gets its local rank's turn of `opencl:all`.
+
+        topomap.pin()
+        context = pyopencl.Context([topomap.cl_device()])
+    """
+    machine = _machine()
+    if target is None or isinstance(target, Placement):
+        own = _devices_of(machine, target) if target else _assigned(machine)
+        rank = target.rank if target else _local_rank() or 0
+        first = own[0] if own else _turn_of(machine, rank)
+    else:
+        first = _named(machine, target)[0]
+    return _handles(machine, first)[0]
+
+
+def choose(choices: Sequence[Choice]) -> list[tuple[Device, cl.Device]]:
+    """Return the devices, all on one platform, with pyopencl's. No choice means this worker's."""
+    machine = _machine()
+    devices: list[Device] = []
+    options: list[list[cl.Device]] = []
+    for choice in choices or _assigned(machine) or [_without_guessing(machine)]:
+        if isinstance(choice, cl.Device):
+            devices.append(locate(choice))
+            options.append([choice])
+            continue
+        for selector in _named(machine, choice):
+            options.append(_handles(machine, selector))
+            is_real = machine.is_live
+            devices.append(locate(options[-1][0]) if is_real else machine.device(as_text(selector)))
     # One GPU can be on several platforms, so look for a platform that has them all.
     for platform in (device.platform for device in options[0]):
-        found = [next((d for d in devices if d.platform == platform), None) for devices in options]
+        found = [next((d for d in offered if d.platform == platform), None) for offered in options]
         if all(found):
-            return list(dict.fromkeys(filter(None, found)))
-    homes = [f"{devices[0].name} is on {devices[0].platform.name}" for devices in options]
+            return list(dict.fromkeys(zip(devices, filter(None, found), strict=True)))
+    homes = [f"{offered[0].name} is on {offered[0].platform.name}" for offered in options]
     raise SelectorError(
         f"one context cannot hold devices of different platforms ({'; '.join(homes)}); "
         "open a workspace for each"
     )
 
 
-def _assigned() -> list[str]:
+def _machine() -> Machine:
+    """This machine with the devices that pyopencl lists here, or the one that stands in for it."""
+    machine = load()
+    return load_in_process() if machine.is_live else machine
+
+
+def _named(machine: Machine, choice: Any) -> list[Selector]:
+    """Return a selector for each device that a choice names. An OpenCL name stays as it is."""
+    selectors = selectors_for(machine, choice)
+    found = [device for selector in selectors for device in machine.select(as_text(selector))]
+    return list(selectors if len(found) == 1 else found)
+
+
+def _assigned(machine: Machine) -> list[Selector]:
+    """The devices that TOPOMAP_DEVICE names, or else those of this worker's placement."""
     named, placement = split(os.environ.get("TOPOMAP_DEVICE", "")), current_placement()
-    # An address names a whole GPU. The placement that it came from knows the partition.
-    is_ours = placement and named and named == [str(address) for address in placement.pci]
-    return list(placement.devices) if placement and is_ours else named
+    # An address names a whole GPU, and some devices have none. The placement knows better.
+    is_thread = placement != read_state(os.environ).placement
+    if placement and (is_thread or named == [str(address) for address in placement.pci]):
+        return _devices_of(machine, placement)
+    return list(named)
 
 
-def _names(machine: Machine, choice: Selector) -> list[str]:
-    device = machine.device(as_text(choice))
+def _devices_of(machine: Machine, placement: Placement) -> list[Selector]:
+    """A placement's devices, less any target that is only a place, such as numa:0 or a NIC."""
+    return [
+        name for name in placement.devices if machine.device(name).kind not in ("region", "pci")
+    ]
+
+
+def _local_rank() -> int | None:
+    placement = current_placement()
+    if placement and any(holder.rank for holder in read_state(os.environ).holders):
+        return placement.rank
+    me = read_rank(os.environ)
+    return me.rank if me else None
+
+
+def _turn_of(machine: Machine, rank: int) -> Device:
+    devices = machine.select("opencl:all")
+    return devices[rank % len(devices)]
+
+
+def _without_guessing(machine: Machine) -> Device:
+    rank = _local_rank()
+    if rank is None and len(opencl_all(machine)) != 1:
+        raise SelectorError(f"name a device, or set TOPOMAP_DEVICE; OpenCL has {_offer(machine)}")
+    return _turn_of(machine, rank or 0)
+
+
+def _handles(machine: Machine, choice: Selector) -> list[cl.Device]:
+    """Return pyopencl's devices for one of topomap's, the one on the likeliest platform first."""
+    device, handles = machine.device(as_text(choice)), named_devices()
+    if not machine.is_live:
+        return [_stand_in_for(machine, device, list(handles.values()))]
     if device.parent and not device.opencl:  # OpenCL may offer only the whole GPU
         device = machine.device(device.parent)
     names = [entry.name for entry in device.opencl]
@@ -55,15 +131,21 @@ def _names(machine: Machine, choice: Selector) -> list[str]:
             f"no OpenCL driver offers {device.name}; OpenCL has {_offer(machine)}. "
             "`topomap doctor` may say why"
         )
-    exact = str(choice).strip().lower()
-    return [exact] if exact in names else names
+    if (exact := str(choice).strip().lower()) in names:
+        return [handles[exact]]
+    main = main_platform(machine)
+    exported = read_state(os.environ).exported.get(PYOPENCL_CTX, "").rpartition(":")[0]
+    preferred = exported or (main.name if main else "")
+    return sorted((handles[name] for name in names), key=lambda d: preferred not in d.platform.name)
 
 
-def _only_device(machine: Machine) -> Device:
-    devices = [device for device in machine.devices if device.opencl]
-    if len(devices) != 1:
-        raise SelectorError(f"name a device, or set TOPOMAP_DEVICE; OpenCL has {_offer(machine)}")
-    return devices[0]
+def _stand_in_for(machine: Machine, device: Device, hosts: Sequence[cl.Device]) -> cl.Device:
+    """Return a real device to use in place of a recorded one. They take turns, GPU by GPU."""
+    if not hosts:
+        raise SelectorError(f"this host has no OpenCL device to stand in for {device.name}")
+    real = [each for each in hosts if each.platform == hosts[0].platform]
+    visible = machine.catalog.visible
+    return real[visible.index(device) % len(real) if device in visible else 0]
 
 
 def _offer(machine: Machine) -> str:

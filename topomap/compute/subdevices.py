@@ -37,7 +37,7 @@ def subdevices(
 
     Where the driver cannot split by affinity, the parts get the domains' sizes but not their cores.
     """
-    whole: Any = choose([device])[0]  # pyopencl's stubs are wrong about partitioning
+    whole: Any = choose([device])[0][1]  # pyopencl's stubs are wrong about partitioning
     with opencl_errors(f"partition {whole.name}"):
         ways, units = whole.partition_properties, whole.max_compute_units
         if isinstance(by := plain(by), str):
@@ -48,7 +48,7 @@ def subdevices(
             groups = _groups(load(), domain)
             offered = sum(whole.partition_affinity_domain) & _DOMAINS[domain]
             if _HOW.BY_AFFINITY_DOMAIN in ways and offered:
-                parts = whole.create_sub_devices([_HOW.BY_AFFINITY_DOMAIN, _DOMAINS[domain]])
+                parts = _split(whole, [_HOW.BY_AFFINITY_DOMAIN, _DOMAINS[domain]], len(groups) == 1)
                 known = len(parts) == len(groups) == 1 and len(groups[0]) == units
                 return [SubDevice(part, "affinity", groups[0] if known else None) for part in parts]
             total = sum(map(len, groups))
@@ -60,14 +60,25 @@ def subdevices(
         if not counts or min(counts) < 1 or sum(counts) > units:
             raise PlanError(f"cannot split the {units} compute units of {whole.name} by {by!r}")
         method: Method
+        is_whole = counts == [units]
         if _HOW.EQUALLY in ways and counts == [counts[0]] * (units // counts[0]):
-            parts, method = whole.create_sub_devices([_HOW.EQUALLY, counts[0]]), "equally"
+            parts, method = _split(whole, [_HOW.EQUALLY, counts[0]], is_whole), "equally"
         elif _HOW.BY_COUNTS in ways:
             request = [_HOW.BY_COUNTS, *counts, _HOW.BY_COUNTS_LIST_END]
-            parts, method = whole.create_sub_devices(request), "counts"
+            parts, method = _split(whole, request, is_whole), "counts"
         else:
             raise PlanError(f"the driver of {whole.name} cannot split it by {by!r}")
     return [SubDevice(part, method, None) for part in parts]
+
+
+def _split(whole: Any, request: list[int], is_whole: bool) -> list[cl.Device]:
+    """`is_whole` says that the one part would be the whole device, which Intel's driver refuses."""
+    try:
+        return list(whole.create_sub_devices(request))
+    except cl.Error:
+        if is_whole:
+            return [whole]
+        raise
 
 
 def _groups(machine: Machine, domain: str) -> list[CpuSet]:

@@ -6,6 +6,7 @@ import math
 import os
 import weakref
 from collections.abc import Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self, cast
 
@@ -24,6 +25,7 @@ from topomap.binding.pages import (
 )
 from topomap.binding.pin import pinned
 from topomap.binding.prepare import load_for_binding
+from topomap.binding.targets import selectors_for
 from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
@@ -46,9 +48,10 @@ class _Buffer(cl.Buffer):
 class Workspace:
     """A context, and one profiling queue for each device. Use it in a `with` block.
 
-    `devices` are selectors, devices or sub-devices of one platform; by default TOPOMAP_DEVICE,
-    or the only device. `pin=True` pins the process before the driver loads, until the block
-    ends. `save_sources` is a folder that gets a copy of each source that is built.
+    `devices` are selectors, numbers, devices or sub-devices of one platform. By default they are
+    this worker's, as for `cl_device`, but a process with no rank must choose among several.
+    `pin=True` pins the process before the driver loads, until the block ends. `save_sources` is a
+    folder that gets a copy of each source that is built.
     """
 
     devices: tuple[Device, ...]
@@ -63,7 +66,7 @@ class Workspace:
         pin: bool = False,
         save_sources: str | os.PathLike[str] | None = None,
     ) -> None:
-        is_one = is_selector(devices) or isinstance(devices, cl.Device | SubDevice)
+        is_one = is_selector(devices) or isinstance(devices, cl.Device | SubDevice | Integral)
         given: Any = [devices] if is_one else devices
         given = split(devices) if isinstance(devices, str) else given
         choices = [d.cl_device if isinstance(d, SubDevice) else d for d in given or ()]
@@ -73,9 +76,9 @@ class Workspace:
         with contextlib.ExitStack() as stack, opencl_errors("open the devices"):
             if pin:
                 self.placement = stack.enter_context(_pinned_near(choices))
-            self.cl_devices = tuple(choose(choices))
-            self.devices = tuple(locate(device) for device in self.cl_devices)
-            self._context: cl.Context | None = cl.Context(list(self.cl_devices))
+            self.devices, self.cl_devices = zip(*choose(choices), strict=True)
+            # In a test, one real device may stand in for several recorded ones.
+            self._context: cl.Context | None = cl.Context(list(dict.fromkeys(self.cl_devices)))
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self.queues = tuple(
                 cl.CommandQueue(self._context, d, profiling) for d in self.cl_devices
@@ -224,12 +227,15 @@ class Workspace:
 
 @contextlib.contextmanager
 def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
-    targets = [locate(choice) if isinstance(choice, cl.Device) else choice for choice in choices]
+    targets: list[Any] = [
+        locate(choice) if isinstance(choice, cl.Device) else choice for choice in choices
+    ]
     inherited = os.environ.get("TOPOMAP_DEVICE", "")
     if not targets and PLACEMENT not in os.environ:
         targets = list(split(inherited))
     if len(targets) > 1:
-        block = pinned(devices=targets, gpus_per_worker=len(targets))
+        selectors = selectors_for(load_for_binding()[0], targets)
+        block = pinned(devices=selectors, gpus_per_worker=len(selectors))
     else:
         block = pinned(*targets)
     with block as placement:

@@ -144,8 +144,9 @@ def _binding(case: Situation, layout: Layout, placement: Placement, warnings: No
     placement, hiding = isolated(case, placement, warnings)
     announced = () if layout.cause else layout.announced
     changes = hiding | variables.device_variables(case, placement, announced)
+    context = variables.opencl_context(case, layout, placement, bool(hiding), warnings)
     if is_disabled(env.variables):
-        return _disabled(case, layout, placement, changes)
+        return _disabled(case, layout, placement, changes, context)
     quota, binds = threads.part_of_quota(case, layout), not layout.cause
     misleads = threads.mask_misleads(placement, threads.is_one_of_several(case, layout), quota)
     new = variables.library_variables(case, layout, placement, warnings) if binds else {}
@@ -153,7 +154,7 @@ def _binding(case: Situation, layout: Layout, placement: Placement, warnings: No
     new |= threads.count_variables(
         case, layout, placement, misleads=misleads, sets_places=sets_places
     )
-    new |= threads.command_line_count(case, layout, placement)
+    new |= threads.command_line_count(case, layout, placement) | context
     stale = variables.stale_names(case, placement) if binds else ()
     settings, ours = variables.replaced(env.ours, stale, new)
     changes |= settings
@@ -175,17 +176,21 @@ def _binding(case: Situation, layout: Layout, placement: Placement, warnings: No
 
 
 def _disabled(
-    case: Situation, layout: Layout, placement: Placement, changes: variables.Changes
+    case: Situation,
+    layout: Layout,
+    placement: Placement,
+    changes: variables.Changes,
+    context: dict[str, str],
 ) -> Binding:
     """Under TOPOMAP_DISABLE, a worker gets only the variables that it needs in order to run."""
     count = threads.command_line_count(case, layout, not_pinned(case.machine, case.seen.mask, ""))
     return Binding(
         placement=placement._replace(reason="not pinned: TOPOMAP_DISABLE is set"),
         found=case.scope.found,
-        variables=changes | count,
+        variables=changes | count | context,
         binds=False,
         enclosing=case.env.state.holders,
-        exported=case.env.ours | count,
+        exported=case.env.ours | count | context,
     )
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
-from topomap.discovery.selectors import runtime_named, select, targets
+from topomap.discovery.selectors import names_opencl, runtime_named, select, targets
 from topomap.model.device import Device
 from topomap.model.errors import PlanError, SelectorError
 from topomap.placement.mapping import Gpus, selectors_in
@@ -14,11 +14,13 @@ class Named(NamedTuple):
     devices: Gpus = ()  # those of `--near`, or else of `--pick` or `--devices`
     doubt: str | None = None  # why a runtime's numbers are uncertain, if the GPUs go by those
     lost: int = 0  # how many of the uncertain numbers name nothing
+    opencl: tuple[str, ...] = ()  # the selectors that go by OpenCL's names
 
 
 def find_named(machine: Machine, request: Request) -> Named:
     if request.picked:
-        return Named(request.picked.devices)
+        listed = selectors_in(request.options["devices"] or ())
+        return Named(request.picked.devices, opencl=tuple(map(str, filter(names_opencl, listed))))
     if (given := request.near or request.options["devices"]) is None:
         return Named(doubt=_doubt_of_visible(machine, request.isolate))
     if not (selectors := selectors_in(given)):
@@ -37,7 +39,7 @@ def find_named(machine: Machine, request: Request) -> Named:
             if not (doubt and runtime_named(selector)):
                 raise
             lost += 1
-    return Named(tuple(devices), doubt, lost)
+    return Named(tuple(devices), doubt, lost, tuple(map(str, filter(names_opencl, selectors))))
 
 
 def _doubt_of_visible(machine: Machine, isolate: bool) -> str | None:
@@ -47,6 +49,18 @@ def _doubt_of_visible(machine: Machine, isolate: bool) -> str | None:
     numbering = vendor.numbering
     by_uuid = isolate and numbering.only_order_in_doubt and numbering.visible
     return None if by_uuid and vendor.isolate(by_uuid) else numbering.doubt
+
+
+def for_each_gpu(machine: Machine, request: Request) -> Request:
+    """Return a request for a worker on each GPU, with those that only OpenCL knows, as a Mali.
+
+    OpenCL is asked only if sysfs shows no GPU, and the request names no device.
+    """
+    options = request.options
+    if machine.gpus or request.near or options["devices"] is not None or options["pick"]:
+        return request
+    has_gpu = any(device.kind == "gpu" for device in machine.devices)
+    return request.with_values({"devices": "opencl:all"}) if has_gpu else request
 
 
 def one_target(machine: Machine, devices: Gpus) -> Gpus:

@@ -54,7 +54,12 @@ class Situation(NamedTuple):
     @property
     def devices(self) -> Gpus:
         """Those that are dealt to the workers, in order."""
-        return self.scope.listed or chosen_devices(self.machine, self.options)
+        devices = self.scope.listed or chosen_devices(self.machine, self.options)
+        vendor = self.machine.catalog.vendor if self.request.isolate else None
+        if not vendor or self.is_listed or not (hidden := vendor.hidden_from_opencl):
+            return devices
+        # An isolated worker has nothing but its own GPU, so it is dealt none that the user hid.
+        return tuple(gpu for gpu in devices if gpu.slot not in hidden) or devices
 
     @property
     def is_listed(self) -> bool:

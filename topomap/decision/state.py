@@ -15,6 +15,7 @@ from topomap.vendors import visibility
 
 T = TypeVar("T")
 PLACEMENT, FOLLOW = "TOPOMAP_PLACEMENT", "TOPOMAP_FOLLOW"
+PYOPENCL_CTX = "PYOPENCL_CTX"
 THREADPOOLCTL = "TOPOMAP_THREADPOOLCTL"  # its file, for followers in another environment
 VARIABLES = (
     PLACEMENT,

@@ -11,7 +11,7 @@ from topomap.decision.conflicts import (
 from topomap.decision.layout import has_peers, is_share
 from topomap.decision.request import Request
 from topomap.decision.situation import Layout, Situation
-from topomap.decision.state import FOLLOW, PLACEMENT
+from topomap.decision.state import FOLLOW, PLACEMENT, PYOPENCL_CTX
 from topomap.decision.threads import COUNT_NAMES
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
@@ -25,7 +25,7 @@ NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
 # Unless this is 0, the helper threads of AMD's runtime take every CPU, whatever the mask.
 _ROCR_THREADS = "HSA_OVERRIDE_CPU_AFFINITY_DEBUG"
 # What topomap exported for an earlier placement goes, unless it is set again.
-_PER_PLACEMENT = (*COUNT_NAMES, _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
+_PER_PLACEMENT = (*COUNT_NAMES, PYOPENCL_CTX, _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
 _PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
 
 
@@ -39,6 +39,23 @@ def device_variables(case: Situation, placement: Placement, announced: Gpus) -> 
     # An earlier placement's values go. A value that the user set stays, if there is no new one.
     had_placement = PLACEMENT in case.seen.env
     return {name: value for name, value in changes.items() if value or had_placement}
+
+
+def opencl_context(
+    case: Situation, layout: Layout, placement: Placement, is_isolated: bool, notices: Notices
+) -> dict[str, str]:
+    """Return PYOPENCL_CTX, if the worker's devices were named in OpenCL's terms."""
+    before, ours = case.env.state.placement, case.env.ours
+    if not case.named.opencl:  # A worker that keeps its devices keeps the value too.
+        keeps = before and before.devices == placement.devices and not is_isolated
+        return {PYOPENCL_CTX: ours[PYOPENCL_CTX]} if keeps and PYOPENCL_CTX in ours else {}
+    if case.request.role == "thread":
+        return {}
+    from topomap.decision.opencl import context_variable
+
+    if layout.announced:
+        placement = describe(case.machine, [layout.announced], [placement.cpus])[0]
+    return context_variable(case, placement, is_isolated, notices)
 
 
 def end_following(case: Situation) -> Changes:

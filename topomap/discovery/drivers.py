@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from topomap.discovery.source import Source
 from topomap.model.drivers import Answer, HostSetup
@@ -40,6 +40,18 @@ class Drivers:
         from topomap.probe.answers import decode_platforms
 
         return decode_platforms(self.opencl.data) if self.opencl and not self.opencl.error else ()
+
+    @cached_property
+    def icd_faults(self) -> list[dict[str, Any]]:
+        """The registered drivers that cannot load, or that crash or hang. None without OpenCL."""
+        source, recorded = self._source, [a for a in self.answers if a.question == "icd"]
+        if not self.opencl:
+            return []
+        if recorded or not source.live or sys.platform != "linux":
+            return list(recorded[0].data or ()) if recorded else []
+        from topomap.probe.icd import find_faults
+
+        return find_faults(source.env, source.driver_timeout, self.opencl.crashed)
 
     @cached_property
     def host_setup(self) -> HostSetup:

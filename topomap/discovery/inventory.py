@@ -82,7 +82,17 @@ class Inventory:
     @property
     def _quick_matches(self) -> Mapping[str, Match]:
         at_hand = any(answer.question == "opencl" for answer in self._source.answers)
-        return self._matches if at_hand or "vga" in self._kinds.values() else {}
+        if not at_hand and "vga" not in self._kinds.values():
+            return {}
+        # A live machine would not ask, and so would miss a GPU that only OpenCL knows as one.
+        on_bus = self._source.hardware.pci_classes
+        return {
+            name: match
+            for name, match in self._matches.items()
+            if not match.slot
+            or match.slot.address not in on_bus
+            or self._kinds.get(match.slot.address)
+        }
 
     @cached_property
     def _disguised(self) -> list[PciAddress]:
@@ -146,12 +156,10 @@ class Inventory:
         split = {slot.address for slot in gpus if slot.partition is not None}
         order = candidates = [s for s in gpus if s.partition is not None or s.address not in split]
         if vendor:  # partitions that only OpenCL reports take their GPU's place
-            extra = [slot for slot in candidates if slot not in self._units]
-            order = [
-                part
-                for slot in vendor.numbering.visible
-                for part in [s for s in extra if Slot(s.address) == slot] or [slot]
-            ]
+            extra: dict[Slot, list[Slot]] = {}
+            for slot in (slot for slot in candidates if slot not in self._units):
+                extra.setdefault(Slot(slot.address), []).append(slot)
+            order = [part for slot in vendor.numbering.visible for part in extra.get(slot, [slot])]
         loose = [self._loose(name, match) for name, match in matches.items() if not match.slot]
         return Catalog(
             (*devices.values(), *loose),

@@ -19,7 +19,7 @@ from topomap.model.address import PciAddress
 from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
-from topomap.model.errors import Notice, SelectorError, listing, quoted
+from topomap.model.errors import Notice, SelectorError, listing, printable, quoted
 from topomap.model.parts import Cache, Link, NumaNode, PciDevice, positions
 
 if TYPE_CHECKING:
@@ -75,6 +75,11 @@ class Machine:
     def cpu_quota(self) -> float | None:
         """How many CPUs' worth of time the cgroup allows, if it sets a limit."""
         return self.hardware.cgroup.quota
+
+    @cached_property
+    def cpu_model(self) -> str | None:
+        """The processor's name, or None where the kernel gives none, as on most Arm machines."""
+        return printable(" ".join((self.hardware.cpu_model or "").split())) or None
 
     @property
     def packages(self) -> tuple[CpuSet, ...]:

@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Mapping
 
 from topomap.discovery.drivers import Drivers
-from topomap.model.drivers import Match
+from topomap.model.drivers import Match, Slot
 from topomap.model.errors import Notices, listing
+from topomap.model.opencl import ClDevice, ClPlatform
 from topomap.probe.resolver import Existing, patterns, resolve_all
 from topomap.vendors import visibility
 from topomap.vendors.base import Vendor
@@ -20,6 +21,7 @@ def match_devices(
     env = drivers.opencl.env if drivers.opencl else {}
     for vendor in vendors:
         for platform in drivers.platforms:
+            matches |= _only_card(vendor, platform, matches)
             matches |= vendor.refine_opencl(platform, matches, env)
     for device in devices:
         name, (slot, _, candidates) = device.selector, matches[device.selector]
@@ -32,6 +34,24 @@ def match_devices(
             message = f"{name} says it is at {claim.address}, where there is no such device"
             notices.add("opencl-unmatched", message)
     return matches
+
+
+def _only_card(
+    vendor: Vendor, platform: ClPlatform, matches: Mapping[str, Match]
+) -> dict[str, Match]:
+    """A driver may answer no PCI query. Its only GPU of a vendor is then the only such card."""
+
+    def is_vendors(device: ClDevice) -> bool:
+        maker = f"{device.properties.get('CL_DEVICE_VENDOR', '')} {device.name}".split()
+        has_id = device.properties.get("CL_DEVICE_VENDOR_ID") == vendor.pci_id
+        return device.kind == "gpu" and (has_id or vendor.name in maker)
+
+    if len(vendor.gpus) != 1:
+        return {}
+    own = [device for device in platform.devices if is_vendors(device)]
+    if len(own) != 1 or own[0].bus or matches[own[0].selector].slot:
+        return {}
+    return {own[0].selector: Match(Slot(vendor.gpus[0].address), "vendor")}
 
 
 def check_variables(

@@ -18,8 +18,8 @@ _WORDS = {"all": range(1 << 30), "even": range(0, 1 << 30, 2), "odd": range(1, 1
 
 
 def expand(machine: Machine, selector: str) -> list[Device]:
-    first, *inner = (step.partition(":")[::2] for step in re.sub(r"\s", "", selector).split("."))
-    kind, indices = first
+    first, _, inner = re.sub(r"\s", "", selector).partition(".")
+    kind, _, indices = first.partition(":")
     every = _every(machine, kind)
     ranges, ends = parse_indices(indices)
     for end in ends if every else ends or [0]:
@@ -29,7 +29,13 @@ def expand(machine: Machine, selector: str) -> list[Device]:
         wanted = [n for n in every if any(n in each for each in ranges)]
         every = {n: every[n] for n in hosts.intersection(wanted) or wanted}
     found = [every[n] for each in ranges for n in sorted(every) if n in each]
-    for kind, indices in inner:
+    return within(machine, found, inner)
+
+
+def within(machine: Machine, found: list[Device], steps: str) -> list[Device]:
+    """Return what steps such as `l3:0.core:1` name within some devices."""
+    for step in filter(None, re.sub(r"\s", "", steps).split(".")):
+        kind, _, indices = step.partition(":")
         found = _within(machine, found, *((kind, indices) if indices else ("partition", kind)))
     if not found:
         raise NoMatch("the range is empty")

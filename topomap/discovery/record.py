@@ -11,9 +11,11 @@ from topomap.formats.files import write_file
 from topomap.formats.manifest import MANIFEST, Manifest, encode_manifest
 from topomap.formats.pseudonyms import Pseudonyms
 from topomap.formats.snapshot import Snapshot
+from topomap.model.drivers import Answer
 from topomap.model.errors import FormatError
 from topomap.model.network import NIC_VARIABLES
 from topomap.probe.answers import shape_of
+from topomap.probe.icd import without_folders
 from topomap.sysfs.hardware import SysfsHardware
 from topomap.vendors import visibility
 
@@ -40,8 +42,12 @@ def recording(machine: Machine) -> bytes:
         # A failure's text may hold paths. "No platform" is an answer, not a failure.
         a._replace(data=pseudonyms.json(a.data), error=a.error and a.error.partition("/")[0])
         for a in machine.drivers.answers
-        if shape_of(a.question) and (a.question != "opencl" or source.opencl)
+        if shape_of(a.question)
+        and (a.question != "opencl" or source.opencl)
+        and a.question != "icd"
     ]
+    if faults := machine.drivers.icd_faults:
+        answers.append(Answer("icd", {}, [without_folders(fault) for fault in faults]))
 
     def variables(env: Mapping[str, str]) -> dict[str, str]:
         return {name: pseudonyms.device_list(value) for name, value in visibility(env).items()}

@@ -18,7 +18,7 @@ from topomap.discovery.names import (
     region,
     runtimes,
 )
-from topomap.discovery.ranges import expand
+from topomap.discovery.ranges import expand, within
 from topomap.model.address import as_address
 from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
@@ -95,6 +95,11 @@ def runtime_named(selector: Selector) -> str:
     return match[1] if match and match[1] in runtimes() else ""
 
 
+def names_opencl(selector: Selector) -> bool:
+    """Whether a selector goes by OpenCL's names."""
+    return isinstance(selector, str) and selector.strip().lower().startswith("opencl")
+
+
 def selector_warnings(machine: Machine, devices: Iterable[Device]) -> Iterator[Notice]:
     """What to say of things that were named, where their CPUs are not what they seem."""
     for device in devices:
@@ -115,6 +120,14 @@ def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
         key = key.replace(theirs, ours)
     if address := as_address(key):
         return [by_address(machine, address, has_domain=key.count(":") == 2)]
+    # Any name may be followed by parts to count within it, as in mlx5_0.core:0.
+    if inner := re.search(rf"\.\s*({'|'.join(REGIONS)})\s*:", key):
+        outer = text[: inner.start()] if ":" not in key[: inner.start()] else key[: inner.start()]
+        return within(machine, _select(machine, outer, cpu_lists), key[inner.start() + 1 :])
+    if re.fullmatch(r"opencl\s*:\s*all", key):
+        from topomap.discovery.platforms import opencl_all
+
+        return opencl_all(machine) or [by_opencl_name(machine, key)]  # That says why there is none.
     if key.startswith("opencl"):
         return [by_opencl_name(machine, key)]
     if key.startswith(("gpu-", "mig-")):

@@ -17,6 +17,7 @@ from topomap.sysfs.tree import Folder, LiveRoot, MemoryTree, Tree
 from topomap.vendors import gpu_memory_nodes
 
 FILE_LIMIT = 64 << 20
+EXAMPLE = "example"  # stands for a built server that comes with the package
 # Tells a recording whose sys/ and proc/ were copied without the manifest from any other copy.
 RECORDING_MARK = "proc/topomap-recording"
 
@@ -97,7 +98,12 @@ def open_path(path: str) -> Source:
         return open_tree(Folder(_machine_folder(path)), path)
     from topomap.formats.files import read_file
 
-    data = read_file(path, FILE_LIMIT)
+    if path.strip().lower() == EXAMPLE and not os.path.lexists(path):
+        import pkgutil
+
+        data = pkgutil.get_data("topomap", "example.tar.gz") or b""
+    else:
+        data = read_file(path, FILE_LIMIT)
     from topomap.formats.safexml import is_xml
 
     if is_xml(data):

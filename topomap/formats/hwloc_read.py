@@ -61,6 +61,8 @@ class HwlocHardware:
         self.allowed_nodes = frozenset(allowed_nodes) if allowed_nodes else None
 
         self.packages = disjoint(map(self._cpus, self._of("Package", "Socket")))
+        models = (infos(each).get("CPUModel") for each in (*self._of("Package", "Socket"), machine))
+        self.cpu_model = next(filter(None, models), None)
         singles = (CpuSet([cpu]) for cpu in self.online)
         self.cores = disjoint([*map(self._cpus, self._of("Core")), *singles])
         self.caches = tuple(sorted(self._caches(), key=lambda c: (c.level, c.cpus.first, c.kind)))

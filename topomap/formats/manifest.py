@@ -111,6 +111,8 @@ def _decode(document: Any) -> Manifest:
         raise ParseError("'switches' holds a number that is out of range")
     cpus, nodes, withheld = (document[k] for k in ("allowed_cpus", "allowed_nodes", "withheld"))
     setup, refusal = document["setup"], document["setup"]["memory_policy_error"]
+    if not conforms(closed := setup.get("closed_files", {}), {str: str}):  # It may be absent.
+        raise ParseError("'closed_files' is malformed")
     return Manifest(
         document["origin"],
         None if cpus is None else CpuSet(cpus),
@@ -128,6 +130,7 @@ def _decode(document: Any) -> Manifest:
             tuple(setup["opencl_named"]),
             # Release 0.1.0 also noted a kernel that has no policies at all.
             None if refusal == "Function not implemented" else refusal,
+            closed,
         ),
         {PciAddress(address): tuple(above) for address, above in document["switches"].items()},
         {name: value for name, value in document["nic_env"].items() if name in NIC_VARIABLES},

@@ -62,6 +62,7 @@ class DumpHardware:
     isolated = offline = efficiency = CpuSet()
     packages = dies = l3 = clusters = l2 = tuple[CpuSet, ...]()
     caches: tuple[Cache, ...] = ()
+    cpu_model = None
     cgroup = Cgroup()
 
     def __init__(self, root: Element) -> None:

@@ -48,7 +48,7 @@ _FOLDERS = (
 _PCI_FILES = (
     "class vendor device subsystem_vendor subsystem_device revision irq driver_override "
     "local_cpus local_cpulist numa_node max_link_speed power/runtime_status "
-    "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type "
+    "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type removable "
 ) + " ".join(vendor.recorded_attributes for vendor in VENDORS)
 _WAKING_FILES = " ".join((*pci.WAKING_ATTRIBUTES, *(v.waking_attributes for v in VENDORS)))
 _NAME_FILES = {"": "operstate speed node_type ibdev fw_ver", "ports/#": "state rate link_layer"}

@@ -1,11 +1,11 @@
 """Finds what is wrong with a machine. Where evidence is missing, it says so, and finds nothing."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from topomap.decision.plan import plan
 from topomap.discovery.machine import Machine
-from topomap.health.findings import NOT_RECORDED, SEVERITIES, Card, Finding, Unchecked, listed
+from topomap.health.findings import NOT_RECORDED, SEVERITIES, Finding, Unchecked, cards_for, listed
+from topomap.health.opencl import check_opencl
 from topomap.health.pcie import check_paths
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
@@ -36,12 +36,8 @@ def _on_bus(machine: Machine) -> list[Device]:
     return [gpu for gpu in machine.gpus if gpu.pci in machine.hardware.pci_classes]
 
 
-def _cards(gpus: Iterable[Device]) -> tuple[Card, ...]:
-    return tuple(dict.fromkeys(Card(gpu.parent or gpu.name, gpu.pci) for gpu in gpus if gpu.pci))
-
-
 def _locality(machine: Machine) -> Iterator[Finding]:
-    hidden = _cards(gpu for gpu in _on_bus(machine) if gpu.locality == "unknown")
+    hidden = cards_for(gpu for gpu in _on_bus(machine) if gpu.locality == "unknown")
     nodes = sum(bool(node.cpus) for node in machine.numa_nodes)
     if hidden and nodes > 1:
         yield Finding(
@@ -57,7 +53,7 @@ def _numa_balancing(machine: Machine) -> Iterator[Finding | Unchecked]:
     if sum(bool(node.cpus) for node in machine.numa_nodes) < 2 or not machine.gpus:
         return
     if machine.health.numa_balancing:
-        cards = _cards(machine.gpus)
+        cards = cards_for(machine.gpus)
         evidence = f"the kernel moves pages between nodes, which stalls {listed(cards)}"
         yield Finding("numa-balancing", "info", evidence, "sysctl kernel.numa_balancing=0", cards)
     elif machine.health.numa_balancing is None and not machine.is_live:
@@ -90,7 +86,7 @@ def _from_warnings(machine: Machine) -> Iterator[Finding]:
 
 
 def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
-    (card,) = cards = _cards([gpu])
+    (card,) = cards = cards_for([gpu])
     if machine.hardware.driver(card.address) == "":
         fix = "install or load its driver; dmesg may say why"
         yield Finding("no-driver", "error", f"no kernel driver is bound to {card}", fix, cards)
@@ -136,16 +132,16 @@ def _process_limits(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             "cpuset-far",
             "warning",
-            f"no allowed CPU ({allowed}) is near {listed(_cards(cut_off))}",
+            f"no allowed CPU ({allowed}) is near {listed(cards_for(cut_off))}",
             _ask_for_cpus(cut_off),
-            _cards(cut_off),
+            cards_for(cut_off),
         )
     elif allowed != machine.cpus and machine.catalog.visible:
         gpus = machine.catalog.visible
         workers = (*plan(machine), *plan(machine, devices=gpus, gpus_per_worker=len(gpus)))
         far = {name for worker in workers if worker.fit == "remote" for name in worker.devices}
         if short := [gpu for gpu in gpus if gpu.name in far]:
-            names = listed(cards := _cards(short))
+            names = listed(cards := cards_for(short))
             evidence = f"too few allowed CPUs ({allowed}) are near {names}, so far ones are used"
             yield Finding("cpuset-tight", "info", evidence, _ask_for_cpus(short), cards)
     if (quota := machine.cpu_quota) and quota < len(allowed):
@@ -175,40 +171,6 @@ def _variables(machine: Machine) -> Iterator[Finding]:
                 yield Finding("visibility", "warning", evidence, "unset it, unless that is meant")
 
 
-def _opencl(machine: Machine) -> Iterator[Finding]:
-    drivers, setup = machine.drivers, machine.drivers.host_setup
-    if drivers.opencl and drivers.opencl.crashed:
-        fix = "find the driver with clinfo, then repair it or remove its .icd file"
-        yield Finding("opencl-broken", "error", str(drivers.why_no_opencl), fix)
-    for library in setup.opencl_installed:
-        stem = library.partition(".so")[0]
-        if any(name.startswith(stem) for name in setup.opencl_registered):
-            continue
-        by_variable = any(name.startswith(stem) for name in setup.opencl_named)
-        needed = any(v.units and v.opencl_library == library for v in machine.inventory.vendors)
-        yield Finding(
-            "opencl-unregistered",
-            "warning" if needed and not by_variable else "info",
-            f"{library} is installed, but no .icd file registers it"
-            + ("; only an OCL_ICD_ variable brings it in" if by_variable else ""),
-            f"write the line {library} to a new .icd file in /etc/OpenCL/vendors",
-        )
-    platforms = Counter(
-        (platform.name, platform.version, tuple((d.name, str(d.bus)) for d in platform.devices))
-        for platform in drivers.platforms
-        if platform.devices
-    )
-    twice = [
-        f"the platform '{name}' is listed {n} times"
-        for (name, _, _), n in platforms.items()
-        if n > 1
-    ]
-    repeats = Counter(setup.opencl_registered).items()
-    for evidence in twice or [f"{name} is in {n} .icd files" for name, n in repeats if n > 1]:
-        fix = "keep one .icd file or OCL_ICD_ variable for its library"
-        yield Finding("opencl-duplicate", "warning", evidence, fix)
-
-
 CHECKS: list[Check] = [
     _locality,
     _from_warnings,
@@ -218,5 +180,5 @@ CHECKS: list[Check] = [
     _each_gpu(_driver_and_node),
     _process_limits,
     _variables,
-    _opencl,
+    check_opencl,
 ]

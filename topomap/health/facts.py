@@ -51,6 +51,8 @@ CORES = Fact("cores", Fault.ALWAYS, is_cpu_count=True, explains=(NODE_CPUS,))
 PACKAGES = Fact(
     "packages", Fault.ALWAYS, is_cpu_count=True, explains=(NODES, BARE_NODES, NODE_CPUS)
 )
+CACHES = Fact("largest caches", Fault.NEVER)
+PROCESSOR = Fact("processor", Fault.NEVER)
 
 # A network adapter
 RDMA_DEVICE = Fact("RDMA device", Fault.WORSE_ON_USED_RDMA_ADAPTER)

@@ -6,15 +6,17 @@ from typing import NamedTuple
 from topomap.discovery.interconnect import adapters
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
+from topomap.model.device import Device
 from topomap.model.errors import listing
 
 NOT_RECORDED = "not recorded"
 SEVERITIES = ("error", "warning", "info")  # The first two are real problems.
 CODES = (
-    "acs-redirect", "cpu-quota", "cpuset-far", "cpuset-tight", "firmware-conflict",
-    "interrupts-far", "iommu-translated", "link-bottleneck", "link-down", "link-narrow",
-    "link-slow", "locality-hidden", "memory-policy-refused", "no-driver", "node-without-memory",
-    "numa-balancing", "opencl-ambiguous", "opencl-broken", "opencl-duplicate",
+    "acs-redirect", "compute-skipped", "cpu-quota", "cpuset-far", "cpuset-tight",
+    "device-permission", "firmware-conflict", "interrupts-far", "iommu-translated",
+    "link-bottleneck", "link-down", "link-narrow", "link-slow", "locality-hidden",
+    "memory-policy-refused", "no-driver", "node-without-memory", "numa-balancing",
+    "opencl-ambiguous", "opencl-broken", "opencl-duplicate", "opencl-missing", "opencl-unloadable",
     "opencl-unregistered", "override-conflict", "override-missing", "pcie-errors",
     "priority-cores", "rdma-port-down", "slot-limited", "unexpected", "visibility",
 )  # fmt: skip
@@ -52,6 +54,11 @@ def cards_of(machine: Machine) -> dict[PciAddress, Card]:
     """The one name that each card has throughout a report."""
     names = {d.pci: d.name for d in machine.catalog.devices if d.pci and not d.parent}
     return {address: Card(name, address) for address, name in (adapters(machine) | names).items()}
+
+
+def cards_for(gpus: Iterable[Device]) -> tuple[Card, ...]:
+    """The cards of some GPUs or partitions."""
+    return tuple(dict.fromkeys(Card(gpu.parent or gpu.name, gpu.pci) for gpu in gpus if gpu.pci))
 
 
 def listed(cards: Iterable[Card], most: int = 4) -> str:

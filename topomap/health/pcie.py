@@ -142,6 +142,9 @@ class _Paths:
         for gpu in self.gpus:
             own, *upstream = self._machine.bus.hops(gpu.address)
             for hop in upstream:
+                # A USB4 or Thunderbolt tunnel claims the lowest speed, whatever it carries.
+                if hop.possible_speed == 2.5 and self._machine.health.is_removable(hop.lower):
+                    continue
                 if own.capacity and hop.capacity and hop.capacity < 0.9 * own.capacity:
                     evidence = (
                         f"the link of {gpu} allows {own.capacity:.0f} GB/s, but the one above "

@@ -73,6 +73,15 @@ def _layout(machine: Machine) -> Facts:
     if threads > 1 or machine.hardware.l3 or machine.packages:
         layout |= {facts.CORES: len(machine.cores), facts.SMT: threads}
     layout[facts.ONLINE_CPUS] = len(machine.cpus)
+    if machine.cpu_model:
+        layout[facts.PROCESSOR] = machine.cpu_model
+    largest: dict[int, int] = {}  # by level
+    for cache in machine.caches:
+        if cache.size_bytes and cache.kind != "instruction":
+            largest[cache.level] = max(largest.get(cache.level, 0), cache.size_bytes)
+    if largest:
+        sizes = (f"L{level} {largest[level] >> 10} KiB" for level in sorted(largest))
+        layout[facts.CACHES] = ", ".join(sizes)
     nodes = machine.numa_nodes
     if any(node.distances or node.memory_bytes for node in nodes):  # a container may mask nodes
         hosts = [node for node in nodes if node.cpus]

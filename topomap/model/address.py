@@ -66,6 +66,9 @@ class PciAddress:
         self._text = self._text or "{:04x}:{:02x}:{:02x}.{}".format(*self._fields)
         return self._text
 
+    def __format__(self, specification: str) -> str:
+        return format(str(self), specification)
+
     def __repr__(self) -> str:
         return f"PciAddress('{self}')"
 

@@ -42,6 +42,7 @@ FAILS_STRICT = {
     "nodes-idle": ADVICE,
     "not-isolated": FAULT,
     "omp-unset": ADVICE,
+    "opencl-unset": FAULT,
     "openmp-bound": FAULT,
     "rank-unreliable": ADVICE,
     "remote": FAULT,

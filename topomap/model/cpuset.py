@@ -161,6 +161,9 @@ class CpuSet(Set[int]):
     def __str__(self) -> str:
         return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in self._runs())
 
+    def __format__(self, specification: str) -> str:
+        return format(str(self), specification)
+
     def __repr__(self) -> str:
         return f"CpuSet('{self}')"
 

@@ -14,7 +14,7 @@ class OpenCLName(NamedTuple):
     """One OpenCL device, and how it was placed."""
 
     name: str  # opencl0d1
-    resolved_by: str | None  # khr | amd | nv | uuid | kfd | hwloc
+    resolved_by: str | None  # khr | amd | nv | uuid | kfd | hwloc | vendor
     candidates: tuple[PciAddress, ...] = ()  # when the answer fits several devices
 
 

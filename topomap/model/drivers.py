@@ -69,3 +69,5 @@ class HostSetup(NamedTuple):
     opencl_registered: tuple[str, ...] = ()  # those in the loader's folder of .icd files
     opencl_named: tuple[str, ...] = ()  # those that only its variables name
     memory_policy_error: str | None = None  # why a kernel that has policies refuses them
+    # The GPUs' files under /dev that their permissions close to the user, each with its group.
+    closed_files: Mapping[str, str] = {}

@@ -4,6 +4,7 @@ from typing import Any
 
 from topomap.model.errors import printable
 from topomap.model.opencl import ClDevice, ClPlatform
+from topomap.probe import icd
 from topomap.vendors import VENDORS
 
 # In a shape, a tuple is a choice, a list holds its one item, and {str: X} is a table of X.
@@ -20,7 +21,7 @@ _PLATFORMS = [{"name": str, "vendor": str, "version": str, "devices": [_CL_DEVIC
 def shape_of(question: str) -> object:
     """The shape of an answer. None for one that recordings do not keep."""
     shapes = {name: shape for vendor in VENDORS for name, shape in vendor.questions.items()}
-    return _PLATFORMS if question == "opencl" else shapes.get(question)
+    return {**shapes, "opencl": _PLATFORMS, "icd": icd.SHAPE}.get(question)
 
 
 def conforms(value: object, shape: Any) -> bool:

@@ -52,6 +52,10 @@ def _answer(question: str) -> object:
 
         starter.join()
         return opencl.describe_platforms()
+    if question == "loading":
+        from topomap.probe.icd import loading_errors
+
+        return loading_errors()
     from topomap.vendors import VENDORS
 
     return next(vendor for vendor in VENDORS if question in vendor.questions).answer(question)

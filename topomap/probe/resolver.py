@@ -51,15 +51,21 @@ def patterns(device: ClDevice) -> Iterator[Pattern]:
 
 def resolve_all(devices: Iterable[ClDevice], existing: Existing) -> dict[str, Match]:
     """By name. Each device is checked against only the buses that its answers name."""
-    buses: dict[int, list[PciAddress]] = {}
+    buses: dict[tuple[int | None, int], list[PciAddress]] = {}  # by domain, or None, and bus
     for address in {*existing.classes, *existing.compute}:
-        buses.setdefault(address.bus, []).append(address)
-    return {
-        device.selector: _resolve(
-            device, existing, {a for p in patterns(device) for a in buses.get(p.bus, ())}
-        )
-        for device in devices
-    }
+        for domain in (address.domain, None):
+            buses.setdefault((domain, address.bus), []).append(address)
+    # Where each GPU has a PCI domain, all may be on one bus, and all give the same few answers.
+    known: dict[object, Match] = {}
+    matches = {}
+    for device in devices:
+        readings = tuple(patterns(device))
+        by_uuid = existing.uuids.get((device.uuid or "").lower())
+        if (question := (device.kind, readings, by_uuid)) not in known:
+            near = {address for p in readings for address in buses.get((p.domain, p.bus), ())}
+            known[question] = _resolve(device, existing, near)
+        matches[device.selector] = known[question]
+    return matches
 
 
 def _resolve(device: ClDevice, existing: Existing, near: Collection[PciAddress]) -> Match:

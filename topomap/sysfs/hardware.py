@@ -1,5 +1,7 @@
 """A machine read from a tree of sys/ and proc/: each part once, and only when asked for."""
 
+import errno
+import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
@@ -39,6 +41,12 @@ class SysfsHardware:
     @cached_property
     def efficiency(self) -> CpuSet:
         return cpus.read_efficiency(self._files, self.online, self.cores)
+
+    @cached_property
+    def cpu_model(self) -> str | None:
+        name = re.compile(r"^model name\s*:(.*)", re.MULTILINE)
+        match = self._files.get("proc/cpuinfo", name.search, (errno.EFBIG, errno.EACCES))
+        return match[1] if match else None
 
     @cached_property
     def cores(self) -> tuple[CpuSet, ...]:

@@ -50,6 +50,10 @@ class Health:
     def driver_version(self, driver: str) -> str | None:
         return self._files.get(f"sys/module/{driver}/version", printable)
 
+    def is_removable(self, address: PciAddress) -> bool:
+        """Whether a device hangs from a port that faces outwards."""
+        return (self._files.get(f"{PCI}/{address}/removable", str) or "").strip() == "removable"
+
     def firmware(self, rdma_device: str) -> str | None:
         return self._files.get(f"sys/class/infiniband/{rdma_device}/fw_ver", printable) or None
 

@@ -16,6 +16,7 @@ from topomap.decision.launchers import rank_variables
 from topomap.decision.request import Binding
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
+from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
 from topomap.placement.values import Placement
@@ -23,7 +24,7 @@ from topomap.testing.builder import BuiltMachine
 from topomap.vendors import visibility_variables
 
 _OWN = ("TOPOMAP_LOCALITY", "TOPOMAP_DISABLE", "TOPOMAP_LOG", "TOPOMAP_OPTIONS")
-_SETTINGS = (*_OWN, "NCCL_TOPO_FILE", *NIC_VARIABLES)
+_SETTINGS = (*_OWN, "NCCL_TOPO_FILE", state.PYOPENCL_CTX, *NIC_VARIABLES)
 
 
 class Noted(Placement):
@@ -37,6 +38,8 @@ class _Recorder(Applier):
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
         self.threads: dict[threading.Thread, Placement | None] = {}
+        self.process: Placement | None = None
+        self.policies: dict[threading.Thread, tuple[str, tuple[int, ...]]] = {}
         self.found: dict[str, str | None] = {}  # the variables that it has changed, as they were
 
     def check(self, machine: Machine) -> None:
@@ -45,6 +48,7 @@ class _Recorder(Applier):
     def bind(self, placement: Placement, notices: Notices, thread: bool = False) -> Placement:
         self.placements.append(noted := Noted(*placement._replace(applied=True)))
         noted.thread = thread
+        self.process = self.process if thread else noted
         # A binding of the process moves every thread.
         self.threads = {**self.threads, threading.current_thread(): noted} if thread else {}
         return noted
@@ -52,7 +56,15 @@ class _Recorder(Applier):
     def of_thread(self) -> Placement | None:
         return self.threads.get(threading.current_thread())
 
+    def noted_binding(self) -> tuple[CpuSet, int, str | None, tuple[int, ...]]:
+        placement = self.of_thread() or self.process
+        cpus = placement.cpus if placement else load().allowed_cpus
+        policy, nodes = self.policies.get(threading.current_thread(), (None, ()))
+        return cpus, cpus.first, policy, nodes
+
     def set_policy(self, policy: str, placement: Placement, notices: Notices) -> bool:
+        own = {threading.current_thread(): (policy, placement.memory_nodes)}
+        self.policies = self.policies | own
         if isinstance(placement, Noted):
             placement.policy = policy
         return True
@@ -65,7 +77,7 @@ class _Recorder(Applier):
         return None
 
     def save_masks(self) -> Callable[[], None]:
-        return functools.partial(setattr, self, "threads", self.threads)
+        return functools.partial(vars(self).update, threads=self.threads, process=self.process)
 
     def save_thread(self) -> Callable[[], bool]:
         own = {threading.current_thread(): self.of_thread()}
@@ -77,7 +89,7 @@ class _Recorder(Applier):
         return restore
 
     def save_policy(self) -> Callable[[], None]:
-        return lambda: None
+        return functools.partial(setattr, self, "policies", self.policies)
 
     def __reduce__(self) -> tuple[type, tuple[list[Placement]]]:
         return _Recorder, ([],)  # A pool's workers start with nothing noted.

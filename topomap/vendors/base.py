@@ -62,12 +62,15 @@ class Vendor(ABC):
     torch_type: ClassVar[str | None] = None  # what a torch.device calls its GPUs
     opencl_library: ClassVar[str | None] = None
     opencl_folders: ClassVar[tuple[str, ...]] = ()  # where that may be, beyond the usual ones
+    opencl_platform: ClassVar[str | None] = None  # matches the name of its own driver's platform
+    opencl_package: ClassVar[str] = "its maker's OpenCL driver"  # what to install
     opencl_query: ClassVar[str | None] = None  # its own extension for a device's address
     hwloc_prefixes: ClassVar[tuple[str, ...]] = ()  # of hwloc's names for its GPUs
     hwloc_memory: ClassVar[tuple[str, ...]] = ()  # hwloc's notes of their memory, in KiB
     nccl_attribute: ClassVar[str | None] = None  # marks its GPUs in a dump; a later vendor's wins
     gres_flag: ClassVar[str | None] = None  # has Slurm set only this vendor's variable
     bridge_ids: ClassVar[tuple[int, ...]] = ()  # the makers of the switches on its own cards
+    common_files: ClassVar[tuple[str, ...]] = ()  # under /dev: those that all its GPUs need
     kernel_drivers: ClassVar[tuple[str, ...]] = ()  # those that its runtime can work with
     partitions_have_files: ClassVar[bool] = False  # one device file each
     # What `answer` can be asked, with the JSON shape of the answer if recordings keep it.
@@ -173,6 +176,24 @@ class Vendor(ABC):
     def answer(question: str) -> object:
         """Ask its libraries one of `questions`. This runs in a child process."""
         raise KeyError(question)
+
+    @property
+    def opencl_visible(self) -> Sequence[Slot]:
+        """The devices that the variables leave to its own OpenCL driver, in that one's order."""
+        return self.numbering.visible
+
+    @property
+    def hidden_from_opencl(self) -> Collection[Slot]:
+        """The devices that its runtime offers, but that the user has hidden from OpenCL."""
+        return ()
+
+    def is_integrated(self, address: PciAddress) -> bool:
+        """Whether a GPU is known to be part of the processor."""
+        return False
+
+    def left_out(self) -> Iterable[PciDevice]:
+        """The GPUs that have the kernel's driver, but that its compute part has passed over."""
+        return ()
 
     def refine_opencl(
         self, platform: "ClPlatform", matches: Mapping[str, Match], env: Mapping[str, str]

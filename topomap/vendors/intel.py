@@ -37,6 +37,8 @@ class Intel(Vendor):
     bridge_ids, kernel_drivers = (0x8086,), ("i915", "xe")
     device_lists, other_variables = (_MASK,), (_HIERARCHY, _PCI_ORDER, SELECTOR)
     opencl_library, gres_flag = "libigdrcl.so", "intel_gpu_env"
+    opencl_platform = r"Intel\(R\) OpenCL (HD )?Graphics"
+    opencl_package = "Intel's compute runtime (intel-opencl-icd)"
     opencl_folders = ("/usr/lib*/intel-opencl", "/usr/lib/*-linux-gnu/intel-opencl")
     hwloc_prefixes, hwloc_memory = ("ze",), ("LevelZeroHBMSize", "LevelZeroDDRSize")
     recorded_folders = (f"{PCI}/*/tile#", "sys/class/drm/card#/gt/gt#")
@@ -49,6 +51,9 @@ class Intel(Vendor):
     @property
     def runs_jobs(self) -> bool:
         return any(not _is_integrated(gpu) for gpu in self._cards(self.env))
+
+    def is_integrated(self, address: PciAddress) -> bool:
+        return any(gpu.address == address and _is_integrated(gpu) for gpu in self.gpus)
 
     def read_driver(self) -> Driver:
         return _driver({gpu.address: self._count_tiles(gpu) for gpu in self.gpus})

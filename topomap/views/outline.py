@@ -22,6 +22,7 @@ class Leaf(NamedTuple):
     visible: bool = True
     partitions: int = 0
     memory_bytes: int | None = None
+    opencl: tuple[str, ...] = ()  # a GPU's names in OpenCL
 
 
 class Branch(NamedTuple):
@@ -81,10 +82,18 @@ def _leaves(machine: Machine, everything: bool) -> Iterator[Leaf]:
         if device := devices.get(pci.address):
             parts = [d for d in machine.devices if d.parent == device.name]
             known = [d.runtime_name for d in (device, *parts) if d.runtime_name]
-            aliases = tuple(known or (entry.name for entry in device.opencl))
-            model, speed = device.model or "", _speed(machine, pci)
-            more = device.visible, len(parts), device.memory_bytes if everything else None
-            yield Leaf(device.kind, device.name, aliases, model, pci, speed, *more)
+            yield Leaf(
+                kind=device.kind,
+                name=device.name,
+                aliases=tuple(known),
+                model=device.model or "",
+                pci=pci,
+                speed=_speed(machine, pci),
+                visible=device.visible,
+                partitions=len(parts),
+                memory_bytes=device.memory_bytes if everything else None,
+                opencl=tuple(entry.name for each in (device, *parts) for entry in each.opencl),
+            )
             continue
         own = names.get(pci.address, {})
         kind = next((k for k in ("rdma", "net") if k in own.values()), None)

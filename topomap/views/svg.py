@@ -63,6 +63,8 @@ class _Painter:
         body = flow(self._packages(panels, columns), columns * _COLUMN, _PAD)
         room = max(body.width, _PANEL)
         title = label(summary(self._machine), room, 13, bold=True)
+        if model := self._machine.cpu_model:
+            title = stack([title, label(model, room)], 2)
         legend = flow(self._legend(room), room, _PAD)
         sheet = stack([title, body, *links_panel(self._machine, room), legend], _PAD)
         width, height = math.ceil(sheet.width + 2 * _PAD), math.ceil(sheet.height + 2 * _PAD)

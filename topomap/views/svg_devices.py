@@ -60,12 +60,16 @@ class Devices:
         title = brief(names) if len(group) > 1 else f"{leaf.name} {brief(runtime)}"
         model = f"{len(group)} x {leaf.model}" if len(group) > 1 else leaf.model
         foot = " · ".join(filter(None, (str(leaf.pci.address), leaf.speed)))
-        tips = [" ".join((each.name, *each.aliases, str(each.pci.address))) for each in group]
+        tips = [
+            " ".join((each.name, *each.aliases, *each.opencl, str(each.pci.address)))
+            for each in group
+        ]
         near = f"near CPUs {leaf.pci.cpus}" if leaf.pci.cpus else "its CPUs are offline"
         place = "locality unknown" if leaf.pci.locality == "unknown" else near
         tooltip = (*tips, leaf.model, leaf.speed, place, "" if leaf.visible else "not visible")
         badges = [_badge(rank, "" if [name] == names else name) for rank, name in users]
-        return chip(title, [model, foot], fill, tooltip, badges)
+        opencl = [brief(list(leaf.opencl))] if leaf.opencl and len(group) == 1 else []
+        return chip(title, [*opencl, model, foot], fill, tooltip, badges)
 
 
 def _badge(rank: int, name: str) -> Block:

@@ -44,6 +44,8 @@ class _Part(NamedTuple):
 def tree_text(machine: Machine, everything: bool = False) -> str:
     places = outline(machine, everything)
     tree = Tree(Text(summary(machine), style="bold"))
+    if machine.cpu_model:
+        tree.add(Text(machine.cpu_model))
     for label, cpus in (("allowed", machine.allowed_cpus), ("isolated", machine.isolated_cpus)):
         if cpus and cpus != machine.cpus:
             tree.add(Text(f"{label} CPUs {cpus}"))
@@ -155,7 +157,8 @@ def _add_io(tree: Tree, items: Iterable[Branch | Leaf], cpus: CpuSet | None, dep
 def _leaves_text(group: list[Leaf], cpus: CpuSet | None, room: int) -> Text:
     leaf, name = group[0], brief([each.name for each in group])
     address = "" if leaf.name == str(leaf.pci.address) else str(leaf.pci.address)
-    before = [brief(list(leaf.aliases)), address] if len(group) == 1 else []
+    names = " ".join(filter(None, (brief(list(leaf.aliases)), brief(list(leaf.opencl)))))
+    before = [names, address] if len(group) == 1 else []
     after = [
         counted(leaf.partitions, "partition") if leaf.partitions else "",
         size(leaf.memory_bytes) if leaf.memory_bytes else "",

@@ -5,7 +5,7 @@ ROCR_VISIBLE_DEVICES filters first. HIP's variables and OpenCL's each count with
 
 import errno
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
@@ -39,6 +39,9 @@ class Amd(Vendor):
     torch_type, nccl_attribute = "cuda", "gcn"
     device_lists, other_variables = (_ROCR, _HIP, _CUDA), (_OPENCL,)
     opencl_library, opencl_query = "libamdocl64.so", "amd"
+    opencl_platform = "AMD Accelerated Parallel Processing"
+    opencl_package = "ROCm's OpenCL runtime, or Mesa's rusticl"
+    common_files = ("kfd",)
     opencl_folders = ("/opt/rocm*/lib",)
     bridge_ids, kernel_drivers = (0x1002, 0x1022), ("amdgpu",)
     gres_flag = "amd_gpu_env"
@@ -134,9 +137,27 @@ class Amd(Vendor):
         inner = [_HIP, *(name for name in (_CUDA, _OPENCL) if name in self.env)]
         if self.env.get(_CUDA) == "" and len(self.gpus) < len(self.evidence.gpus):
             inner.remove(_CUDA)  # it is there to hide another vendor's GPUs
-        return Isolation(
-            {_ROCR: narrowed, **dict.fromkeys(inner, joined(range(len(slots))))}, slots
-        )
+        variables = {_ROCR: narrowed, **dict.fromkeys(inner, joined(range(len(slots))))}
+        if hidden := self.hidden_from_opencl:
+            variables[_OPENCL] = joined(n for n, slot in enumerate(slots) if slot not in hidden)
+        return Isolation(variables, slots)
+
+    @cached_property
+    def opencl_visible(self) -> Sequence[Slot]:
+        outer = _read_rocr(self.env.get(_ROCR), self.usable(self.units)).units
+        return _read_clr(self.env.get(_OPENCL), outer).slots
+
+    @cached_property
+    def hidden_from_opencl(self) -> Collection[Slot]:
+        # Slurm gives every variable the same value. That filters twice, which nobody means.
+        if self.env.get(_OPENCL) in (None, self.env.get(_ROCR)):
+            return ()
+        return set(self.numbering.visible) - set(self.opencl_visible)
+
+    def left_out(self) -> Iterable[PciDevice]:
+        driver = self.evidence.hardware.driver
+        driven = (gpu for gpu in self.gpus if driver(gpu.address) in ("amdgpu", None))
+        return [gpu for gpu in driven if self._kfd.present and self.is_driven(gpu.address) is False]
 
     def refine_opencl(
         self, platform: "ClPlatform", matches: Mapping[str, Match], env: Mapping[str, str]

@@ -23,6 +23,8 @@ class Nvidia(Vendor):
     torch_type, nccl_attribute = "cuda", "sm"
     device_lists, other_variables = (_VISIBLE,), (_ORDER,)
     opencl_library, opencl_query = "libnvidia-opencl.so.1", "nv"
+    opencl_platform = "NVIDIA CUDA"
+    opencl_package = "the OpenCL part of NVIDIA's driver (in a container, its compute capability)"
     opencl_folders = ("/usr/local/nvidia/lib64",)
     kernel_drivers = ("nvidia",)
     hwloc_prefixes, hwloc_memory = ("cuda", "nvml"), ("CUDAGlobalMemorySize",)
