@@ -120,7 +120,8 @@ def test_children_divide_only_their_ranks_slice():
     ranks = [by_run(server(), rank, 8) for rank in range(4)]
     children = [rank.child().bind(rank=n, size=2).placement for rank in ranks for n in range(2)]
     assert_disjoint([child.cpus for child in children], 8)
-    assert summary(ranks[1].child().bind(near="gpu:1")) == (NODE_0_FOR_GPU_1, 16, True)
+    for target in ("gpu:1", "numa:0"):
+        assert summary(ranks[1].child().bind(near=target)) == (NODE_0_FOR_GPU_1, 16, True)
 
 
 POD_CPUS = "52-59,164-171"

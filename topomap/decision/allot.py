@@ -25,6 +25,8 @@ def allot(case: Situation, layout: Layout, planner: Planner | None = None) -> li
     placements = _planned(case, layout, planner)
     if (mask := case.scope.narrowed) and not placements[0].cpus <= mask:
         placements = [_within_mask(case, layout, placements[0], mask)]
+    if case.scope.sharing:
+        placements = [_still_shared(layout, each, case.scope.sharing) for each in placements]
     quota = part_of_quota(case, layout)
     return [within_quota(case.machine, _with_rank(case, each), quota) for each in placements]
 
@@ -137,15 +139,18 @@ def _neighbourhood(case: Situation, gpus: Gpus, planner: Planner) -> SharedCores
 
 def _all_cores(case: Situation, layout: Layout, planner: Planner) -> Placement:
     placement = _described(case, layout.gpus, CpuSet().union(*planner.cores), has_spare=True)
-    if sharing := case.scope.sharing:
-        reason = reason_for(layout.gpus, placement.fit, placement.threads, shared=True)
-        threads = min(placement.threads, sharing.threads)
-        return placement._replace(threads=threads, shared=True, reason=reason)
     if dealt := case.scope.dealt:
         return placement._replace(shared=dealt.shared)
     if placement.fit == "remote":
         return placement._replace(reason=f"all {placement.threads} core(s) that the job may use")
     return placement
+
+
+def _still_shared(layout: Layout, placement: Placement, sharing: Sharing) -> Placement:
+    """Any part of a worker's shared cores is shared too, and has no more threads than the whole."""
+    reason = reason_for(layout.gpus, placement.fit, placement.threads, shared=True)
+    threads = min(placement.threads, sharing.threads)
+    return placement._replace(threads=threads, shared=True, reason=reason)
 
 
 def _within_mask(case: Situation, layout: Layout, planned: Placement, mask: CpuSet) -> Placement:
