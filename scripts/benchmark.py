@@ -140,6 +140,11 @@ def on_partitions(tmp):
     ):
         big, little = race(partial(work, many), partial(work, few), rounds=5)
         row(f"{name}, 640 / 64 partitions", big[0], little[0], 15)
+    few, many = (
+        build(gpus=n, vendor="amd", partitions=8, domain_per_gpu=True, **shape) for n in (8, 80)
+    )
+    big, little = race(lambda: many.load().gpus, lambda: few.load().gpus)
+    row("Machine.gpus, the same with a PCI domain a GPU", big[0], little[0], 12)
 
 
 def file_calls(tmp):

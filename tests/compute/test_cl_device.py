@@ -124,3 +124,29 @@ def test_a_driver_that_refuses_a_split_into_one(monkeypatch):
     assert [part.cl_device for part in topomap.subdevices(whole, whole.max_compute_units)] == [
         whole
     ]
+
+
+@pytest.mark.parametrize(
+    ("again", "env"),
+    [("smt=False", {}), ("'numa:0'", {}), ("", {"TOPOMAP_DEVICE": "opencl0d0"})],
+    ids=["with an option", "with a place", "under an older variable"],
+)
+def test_a_worker_that_pins_again_keeps_its_device(again, env):
+    run = (TOPOMAP, "run", "--workers", 2, "--devices", "opencl:all", "--")
+    code = f"{SAY}topomap.pin({again}); say(os.environ['LOCAL_RANK'], *map(position, ({WAYS})))"
+    lines = shell(*run, sys.executable, "-c", code, env=TWO | env).stdout.splitlines()
+    assert sorted(lines) == ["0 0 0 0", "1 1 1 1"]
+
+
+def test_ranks_inside_a_run_keep_to_its_devices():
+    run = (TOPOMAP, "run", "--near", "opencl0d1", "--", "env", "LOCAL_RANK=0", "LOCAL_WORLD_SIZE=2")
+    code = f"{SAY}say(*map(position, ({WAYS})))"
+    assert shell(*run, sys.executable, "-c", code, env=TWO).stdout == "1 1 1\n"
+
+
+@pytest.mark.parametrize("gpus", [0, 2])
+def test_a_recording_without_opencls_answers(topomap_machine, gpus):
+    topomap_machine(build(gpus=gpus, opencl=False))
+    assert topomap.cl_device().type
+    topomap.pin(rank=1, size=2)
+    assert topomap.locate(topomap.cl_device()).name == ("gpu:1" if gpus else "machine")

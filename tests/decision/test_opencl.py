@@ -137,3 +137,7 @@ def test_the_views_show_opencl_and_the_processor(cli, tmp_path):
         shown = cli("show", "--format", form, *source).out
         assert "opencl0d1" in shown and "Built CPU" in shown
     assert "OpenCL: NVIDIA CUDA; PCI address from cl_khr_pci" in cli("devices", *source).out
+
+
+def test_a_variable_that_outranks_it_is_warned_of():
+    assert rank_1(offering(CUDA, PYOPENCL_TEST="0"))[1] == ["variable-conflict"]

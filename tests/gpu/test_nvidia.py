@@ -82,6 +82,19 @@ def test_a_pinned_worker_and_a_pool_run_kernels():
     assert all("rank 0 on gpu:0: sum 85344" in result.stdout for result in (pinned, pool))
 
 
+def test_each_way_to_the_workers_device_where_the_platform_is_listed_twice():
+    env = {"OCL_ICD_FILENAMES": "libnvidia-opencl.so.1"}
+    code = """import json, pyopencl, topomap
+unedited = pyopencl.create_some_context(False).devices[0]
+topomap.pin()
+own = pyopencl.Context([topomap.cl_device()]).devices[0]
+print(json.dumps([topomap.locate(each).name for each in (unedited, own)]))"""
+    run = (TOPOMAP, "run", "--strict", "--devices", "opencl:all", "--", sys.executable, "-c", code)
+    assert json.loads(shell(*run, env=env).stdout) == ["gpu:0", "gpu:0"]
+    workers = command("plan", "--devices", "opencl:all", env=env)["workers"]
+    assert len(workers) == len(topomap.load(opencl=False).gpus)
+
+
 def test_pin_loads_no_driver():
     script = "import topomap; applied = topomap.pin().applied\n"
     assert python(script + "print(int(applied and 'nvidia' not in open('/proc/self/maps').read()))")

@@ -104,3 +104,8 @@ def test_diff_sees_another_processor_and_other_caches(cli, tmp_path):
 
     shown = cli("diff", saved("Old", "1024K"), saved("New", "2048K"), status=None).out
     assert "processor" in shown and "L3 2048 KiB" in shown
+
+
+def test_gpus_that_a_driver_offers_without_an_address_are_not_missing():
+    machine = offering(("Clover", device(), device()), built=build(gpus=2, vendor="amd"))
+    assert "opencl-missing" not in codes(machine)

@@ -10,7 +10,7 @@ from topomap.binding.observe import current_placement
 from topomap.binding.targets import selectors_for
 from topomap.decision.launchers import read_rank
 from topomap.decision.state import PYOPENCL_CTX, read_state
-from topomap.discovery.load import load, load_in_process, locate
+from topomap.discovery.load import STAND_INS, load, load_in_process, locate
 from topomap.discovery.machine import Machine
 from topomap.discovery.platforms import main_platform, opencl_all
 from topomap.discovery.selectors import split
@@ -34,7 +34,7 @@ def cl_device(target: Selector | SupportsIndex | Placement | None = None) -> cl.
     """
     machine = _machine()
     if target is None or isinstance(target, Placement):
-        own = _devices_of(machine, target) if target else _assigned(machine)
+        own = _devices_of(machine, target.devices) if target else _assigned(machine)
         rank = target.rank if target else _local_rank() or 0
         first = own[0] if own else _turn_of(machine, rank)
     else:
@@ -82,38 +82,51 @@ def _named(machine: Machine, choice: Any) -> list[Selector]:
 
 
 def _assigned(machine: Machine) -> list[Selector]:
-    """The devices that TOPOMAP_DEVICE names, or else those of this worker's placement."""
-    named, placement = split(os.environ.get("TOPOMAP_DEVICE", "")), current_placement()
-    # An address names a whole GPU, and some devices have none. The placement knows better.
-    is_thread = placement != read_state(os.environ).placement
-    if placement and (is_thread or named == [str(address) for address in placement.pci]):
-        return _devices_of(machine, placement)
-    return list(named)
+    """Return the devices that this worker has been given, by topomap or by TOPOMAP_DEVICE."""
+    named, state = split(os.environ.get("TOPOMAP_DEVICE", "")), read_state(os.environ)
+    placement = current_placement()
+    own = _devices_of(machine, placement.devices) if placement else []
+    if placement and own and (placement != state.placement or not placement.pci):
+        return own  # The variable cannot name a thread's device, nor one without an address.
+    if named != [str(address) for address in (state.placement.pci if state.placement else ())]:
+        return list(named)  # The user has set it.
+    if own:
+        return own
+    # An enclosing placement may have devices. If it is a whole job's, its ranks take them in turn.
+    outer = (_devices_of(machine, holder.devices) for holder in state.holders)
+    devices, rank = next(filter(None, outer), []) or list(named), _local_rank()
+    return [devices[rank % len(devices)]] if devices and rank is not None else devices
 
 
-def _devices_of(machine: Machine, placement: Placement) -> list[Selector]:
+def _devices_of(machine: Machine, names: Sequence[str]) -> list[Selector]:
     """A placement's devices, less any target that is only a place, such as numa:0 or a NIC."""
-    return [
-        name for name in placement.devices if machine.device(name).kind not in ("region", "pci")
-    ]
+    return [name for name in names if machine.device(name).kind not in ("region", "pci")]
 
 
 def _local_rank() -> int | None:
-    placement = current_placement()
-    if placement and any(holder.rank for holder in read_state(os.environ).holders):
-        return placement.rank
+    """Return the rank that topomap has placed this worker by, or else its launcher's."""
+    holders = read_state(os.environ).holders if current_placement() else ()
+    if rank := next((holder.rank for holder in holders if holder.rank), None):
+        return rank[0]
     me = read_rank(os.environ)
     return me.rank if me else None
 
 
+def _every_device(machine: Machine) -> Sequence[Device]:
+    """`opencl:all`. A recording may have no answer from OpenCL, and still needs a stand-in."""
+    if machine.is_live:
+        return machine.select("opencl:all")
+    return opencl_all(machine) or machine.catalog.visible or machine.select("machine")
+
+
 def _turn_of(machine: Machine, rank: int) -> Device:
-    devices = machine.select("opencl:all")
+    devices = _every_device(machine)
     return devices[rank % len(devices)]
 
 
 def _without_guessing(machine: Machine) -> Device:
     rank = _local_rank()
-    if rank is None and len(opencl_all(machine)) != 1:
+    if rank is None and len(_every_device(machine)) != 1:
         raise SelectorError(f"name a device, or set TOPOMAP_DEVICE; OpenCL has {_offer(machine)}")
     return _turn_of(machine, rank or 0)
 
@@ -129,7 +142,7 @@ def _handles(machine: Machine, choice: Selector) -> list[cl.Device]:
     if not names:
         raise SelectorError(
             f"no OpenCL driver offers {device.name}; OpenCL has {_offer(machine)}. "
-            "`topomap doctor` may say why"
+            "To use only those, pin with devices='opencl:all'; `topomap doctor` may say why"
         )
     if (exact := str(choice).strip().lower()) in names:
         return [handles[exact]]
@@ -145,7 +158,9 @@ def _stand_in_for(machine: Machine, device: Device, hosts: Sequence[cl.Device]) 
         raise SelectorError(f"this host has no OpenCL device to stand in for {device.name}")
     real = [each for each in hosts if each.platform == hosts[0].platform]
     visible = machine.catalog.visible
-    return real[visible.index(device) % len(real) if device in visible else 0]
+    handle = real[visible.index(device) % len(real) if device in visible else 0]
+    STAND_INS[handle.int_ptr] = device
+    return handle
 
 
 def _offer(machine: Machine) -> str:

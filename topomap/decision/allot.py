@@ -133,8 +133,9 @@ def _shared_cores(
 
 def _neighbourhood(case: Situation, gpus: Gpus, planner: Planner) -> SharedCores:
     owners = case.slice_owners(gpus)
-    names = {name for owner in owners for name in (owner.name, owner.parent)}
-    return planner.shared_cores((*owners, *(gpu for gpu in gpus if gpu.name not in names)))
+    cores = planner.shared_cores(owners)
+    without_slice = tuple(gpu for gpu in gpus if not cores.has_slice(gpu))
+    return planner.shared_cores(owners + without_slice) if without_slice else cores
 
 
 def _all_cores(case: Situation, layout: Layout, planner: Planner) -> Placement:

@@ -151,8 +151,11 @@ def _in_order(me: Rank, place: int, places: int) -> bool:
 
 
 def _size_unknown(case: Situation) -> Layout | None:
-    me, assigned = _rank(case), _of_ranks(case)
-    if me.size is not None or (me.rank < len(assigned) and any(assigned)):
+    me = _rank(case)
+    if me.size is not None or (me.rank == 0 and case.devices):  # Every plan has a rank 0.
+        return None
+    assigned = _of_ranks(case)
+    if me.rank < len(assigned) and any(assigned):
         return None
     if not me.launcher and not case.scope.share:
         raise PlanError(f"rank {me.rank} needs a size: there are not that many GPUs")
@@ -172,12 +175,14 @@ def _bound(case: Situation) -> Layout | None:
 
 def _chose_gpus(case: Situation) -> Layout | None:
     me, chosen, is_follower = _rank(case), case.near, case.request.role == "follower"
-    if not chosen or not set(chosen) <= set(case.devices) or (me.size == 1 and not is_follower):
+    if not chosen or not case.chose_job_gpus or (me.size == 1 and not is_follower):
         return None
     groups = _groups(case)
     if left_over := case.devices[sum(map(len, groups)) :]:
         groups.append(left_over)
-    own = [group for group in groups if not set(group).isdisjoint(chosen)]
+    names = {gpu.name for gpu in chosen}
+    numbers = dict.fromkeys(n for n, group in enumerate(groups) for g in group if g.name in names)
+    own = [groups[n] for n in numbers]
     gpus = sum(own, ())
     # How many groups every rank is taken to have. A follower selects its GPUs one by one, and
     # its first cores must stay its own, so it counts as having one.
@@ -187,7 +192,7 @@ def _chose_gpus(case: Situation) -> Layout | None:
     divides_all = case.request.role == "thread" and not case.scope.sliced
     layout = _by_turns(me, gpus, places, case.devices if divides_all else case.slice_owners(gpus))
     # An uneven deal can take forms that `dealt` does not tell apart.
-    is_odd = size % places > 0 and not _in_order(me, groups.index(own[0]) // taken, places)
+    is_odd = size % places > 0 and not _in_order(me, min(numbers) // taken, places)
     # Ranks that take less than a whole group may be more than its turns.
     is_part = len(chosen) < (len(groups[0]) * len(own) if size > places else len(gpus))
     keeps_chosen = is_follower or len(chosen) == len(gpus)

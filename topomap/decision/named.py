@@ -1,10 +1,12 @@
 """The devices that a request names, and whether their numbers can be trusted."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
-from topomap.discovery.selectors import names_opencl, runtime_named, select, targets
+from topomap.discovery.selectors import runtime_named, select, targets
+from topomap.model.arguments import Selector
 from topomap.model.device import Device
 from topomap.model.errors import PlanError, SelectorError
 from topomap.placement.mapping import Gpus, selectors_in
@@ -20,7 +22,7 @@ class Named(NamedTuple):
 def find_named(machine: Machine, request: Request) -> Named:
     if request.picked:
         listed = selectors_in(request.options["devices"] or ())
-        return Named(request.picked.devices, opencl=tuple(map(str, filter(names_opencl, listed))))
+        return Named(request.picked.devices, opencl=_opencl_names(listed))
     if (given := request.near or request.options["devices"]) is None:
         return Named(doubt=_doubt_of_visible(machine, request.isolate))
     if not (selectors := selectors_in(given)):
@@ -39,7 +41,13 @@ def find_named(machine: Machine, request: Request) -> Named:
             if not (doubt and runtime_named(selector)):
                 raise
             lost += 1
-    return Named(tuple(devices), doubt, lost, tuple(map(str, filter(names_opencl, selectors))))
+    return Named(tuple(devices), doubt, lost, _opencl_names(selectors))
+
+
+def _opencl_names(selectors: Sequence[Selector]) -> tuple[str, ...]:
+    """The selectors that go by OpenCL's names. So does a device that has no other name."""
+    names = (each.name if isinstance(each, Device) else str(each) for each in selectors)
+    return tuple(name for name in names if name.strip().lower().startswith("opencl"))
 
 
 def _doubt_of_visible(machine: Machine, isolate: bool) -> str | None:

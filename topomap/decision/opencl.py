@@ -44,6 +44,9 @@ def context_variable(
         notices.add("opencl-unset", f"{PYOPENCL_CTX} is not set for {names}: {cause}; {way_out}")
         return {}
     value = f"{name}:{','.join(map(str, positions))}"
+    if "PYOPENCL_TEST" in case.env.variables:
+        effect = f"has pyopencl ignore {PYOPENCL_CTX}, and so the worker's device"
+        notices.add("variable-conflict", f"PYOPENCL_TEST {effect}; unset it")
     if case.env.may_set(PYOPENCL_CTX):
         return {PYOPENCL_CTX: value}
     users = case.env.variables[PYOPENCL_CTX]

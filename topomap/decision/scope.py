@@ -140,10 +140,12 @@ def _given_rank(
 
 
 def gpus_of(machine: Machine, holder: Holder) -> Gpus:
-    """A holder's GPUs and accelerators, in its order."""
-    if not any(name.startswith(("gpu:", "accel:")) for name in holder.devices):
+    """A holder's GPUs, accelerators and OpenCL devices, in its order."""
+    if not any(name.startswith(("gpu:", "accel:", "opencl")) for name in holder.devices):
         return ()
-    known = {device.name: device for device in machine.catalog.devices}
+    needs_drivers = any(name.startswith("opencl") for name in holder.devices)
+    devices = machine.devices if needs_drivers else machine.catalog.devices
+    known = {device.name: device for device in devices}
     return tuple(known[name] for name in holder.devices if name in known)
 
 

@@ -99,6 +99,11 @@ class Situation(NamedTuple):
         return is_follower and not self.rank.launcher and not self.seen.by_multiprocessing
 
     @property
+    def chose_job_gpus(self) -> bool:
+        """Whether all that it names or has selected is among the devices that are dealt."""
+        return {gpu.name for gpu in self.near} <= {gpu.name for gpu in self.devices}
+
+    @property
     def has_known_peers(self) -> bool:
         return bool(self.rank and self.rank.size and self.rank.size > 1)
 
@@ -112,7 +117,7 @@ class Situation(NamedTuple):
 
     def slice_owners(self, *workers: Gpus) -> Gpus:
         """The GPUs among which the scope is sliced. For a follower, those are its job's."""
-        if self.request.role == "follower" and set(self.near) <= set(self.devices):
+        if self.request.role == "follower" and self.chose_job_gpus:
             return self.devices
         return self.scope.gpus or slice_owners(self.machine, self.scope.cpus, workers)
 

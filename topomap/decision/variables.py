@@ -46,8 +46,9 @@ def opencl_context(
 ) -> dict[str, str]:
     """Return PYOPENCL_CTX, if the worker's devices were named in OpenCL's terms."""
     before, ours = case.env.state.placement, case.env.ours
-    if not case.named.opencl:  # A worker that keeps its devices keeps the value too.
-        keeps = before and before.devices == placement.devices and not is_isolated
+    if not case.named.opencl:  # The value stays unless the worker is given other devices.
+        devices = tuple(n for n in placement.devices if n.startswith(("gpu:", "accel:", "opencl")))
+        keeps = before and devices in ((), before.devices) and not is_isolated
         return {PYOPENCL_CTX: ours[PYOPENCL_CTX]} if keeps and PYOPENCL_CTX in ours else {}
     if case.request.role == "thread":
         return {}

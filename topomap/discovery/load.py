@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
     from topomap.compute.subdevices import SubDevice
 
+# In a test: the recorded device for which each real one last stood in, by pyopencl's handle.
+STAND_INS: dict[int, Device] = {}
+
 
 def load(
     path: str | os.PathLike[str] | None = None,
@@ -92,6 +95,8 @@ def locate(
     if not isinstance(cl_device, pyopencl.Device):
         kind = type(cl_device).__name__
         raise SelectorError(f"locate takes a pyopencl.Device, a queue or a context, not {kind}")
+    if recorded := STAND_INS.get(cl_device.int_ptr):
+        return recorded
     # A driver that is registered twice lists a device twice. Its first name stands.
     positions = {device: name for name, device in reversed(named_devices().items())}
     while cl_device not in positions:

@@ -95,11 +95,6 @@ def runtime_named(selector: Selector) -> str:
     return match[1] if match and match[1] in runtimes() else ""
 
 
-def names_opencl(selector: Selector) -> bool:
-    """Whether a selector goes by OpenCL's names."""
-    return isinstance(selector, str) and selector.strip().lower().startswith("opencl")
-
-
 def selector_warnings(machine: Machine, devices: Iterable[Device]) -> Iterator[Notice]:
     """What to say of things that were named, where their CPUs are not what they seem."""
     for device in devices:

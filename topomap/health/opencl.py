@@ -27,6 +27,8 @@ def _missing(machine: Machine) -> list[Device]:
     asked = machine.drivers.opencl
     if not asked or asked.error or asked.env != visibility(machine.env):
         return []
+    if any(device.kind == "gpu" and not device.pci for device in machine.devices):
+        return []  # A driver offers a GPU without saying which, so it may be any of them.
     offered = {device.pci for device in machine.devices if device.opencl}
     offered |= {a for device in machine.devices for e in device.opencl for a in e.candidates}
     hidden = {slot.address for v in machine.inventory.vendors for slot in v.hidden_from_opencl}

@@ -29,7 +29,7 @@ class Planner:
         self.cores = self._usable(allowed)
         # A dry run asks about each GPU in turn, and the slices are the same for all.
         self._slice_cpus = cache(self._find_slice_cpus)
-        self.shared_cores = cache(self._find_shared_cores)
+        self._shared: tuple[Gpus, SharedCores] | None = None
 
     def place(
         self,
@@ -77,6 +77,12 @@ class Planner:
         if widen:
             return _widened(self._machine, singly, self.cores, self._slice_cpus(owners, False))
         return _divide_with_floor(self._machine, singly, self.cores) if owners else []
+
+    def shared_cores(self, owners: Gpus) -> SharedCores:
+        """Return the shared cores of a machine on which these GPUs have slices."""
+        if not self._shared or self._shared[0] != owners:
+            self._shared = owners, self._find_shared_cores(owners)
+        return self._shared[1]
 
     def _find_shared_cores(self, owners: Gpus) -> SharedCores:
         def near(gpus: Gpus) -> list[CpuSet]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
+from topomap.model.device import Device
 from topomap.placement.mapping import Gpus
 
 _SMALLEST_SLICE_WITH_A_HOME = 4  # cores
@@ -48,6 +49,9 @@ class SharedCores:
         self._neighbours: dict[CpuSet, list[int]] = {}  # the GPUs that have the same near CPUs
         for index, each in enumerate(slices):
             self._neighbours.setdefault(each.near, []).append(index)
+
+    def has_slice(self, gpu: Device) -> bool:
+        return gpu.name in self._by_name
 
     def cpus(self, gpus: Gpus) -> CpuSet:
         """Return the CPUs on which a worker with these GPUs may run."""

@@ -54,6 +54,9 @@ def loading_errors() -> dict[str, str]:
     """Load each library as the loader would, and return the errors. This runs in a child."""
     import ctypes
 
+    # A driver has to load beside the libraries that pyopencl brings, such as an older libstdc++.
+    import pyopencl  # noqa: F401
+
     libc, errors = ctypes.CDLL(None), {}
     libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
     dlopen, dlerror = libc.dlopen, libc.dlerror

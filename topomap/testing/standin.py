@@ -14,7 +14,7 @@ from topomap.binding.pool import WorkerPool
 from topomap.decision import state
 from topomap.decision.launchers import rank_variables
 from topomap.decision.request import Binding
-from topomap.discovery.load import load
+from topomap.discovery.load import STAND_INS, load
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices
@@ -122,6 +122,7 @@ def stand_in(
     own, recorder = {**dict.fromkeys(cleared), **machine.env}, _Recorder(noted)
     with contextlib.ExitStack() as undo:
         undo.callback(change_environment, recorder.found)
+        undo.callback(STAND_INS.clear)
         recorder.export(own)
         for target, substitute in {
             "discovery.load.open_live": lambda: source._replace(env=dict(os.environ)),

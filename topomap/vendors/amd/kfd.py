@@ -18,9 +18,10 @@ _VRAM = (1, 2)  # kinds of heap: the frame buffer that CPUs can reach, and that 
 class Kfd:
     def __init__(self, files: Files, classes: Mapping[PciAddress, int]) -> None:
         self._files = files
-        self._in_slot: dict[tuple[int, int], list[PciAddress]] = {}
+        self._in_slot: dict[tuple[int | None, int, int], list[PciAddress]] = {}
         for address in (address for address, code in classes.items() if code >> 8 in (0x03, 0x12)):
-            self._in_slot.setdefault((address.bus, address.device), []).append(address)
+            for domain in (address.domain, None):
+                self._in_slot.setdefault((domain, address.bus, address.device), []).append(address)
         self._gpus: dict[int, tuple[PciAddress, dict[str, int]]] = {}
         self._doubt: str | None = None
         self.present = self.refuses = False
@@ -46,11 +47,7 @@ class Kfd:
         location = properties["location_id"]
         bus, device, function = location >> 8 & 0xFF, location >> 3 & 0x1F, location & 7
         domain = properties.get("domain")  # older kernels leave it out
-        same_slot = {
-            address.function: address
-            for address in self._in_slot.get((bus, device), ())
-            if domain in (None, address.domain)
-        }
+        same_slot = {each.function: each for each in self._in_slot.get((domain, bus, device), ())}
         # Partitions are numbered in the function bits of a function that does not exist.
         return (
             same_slot.get(function)
