@@ -131,10 +131,13 @@ def runnable_jobs() -> dict[str, Job]:
 @contextlib.contextmanager
 def under_quota(cpus: int, name: str) -> Iterator[list[str]]:
     """Makes a cgroup, and yields the words that start a command in it."""
-    group, period = Path("/", CPU_CGROUPS.mount.path, name), 100_000
+    # Version 2 lets only the root have both processes and children with limits.
+    is_v2 = CPU_CGROUPS.mount.kind == "cgroup2"
+    folders = (folder for folder in CPU_CGROUPS.folders if os.path.isdir(f"/{folder}"))
+    group, period = Path("/", CPU_CGROUPS.mount.path if is_v2 else next(folders), name), 100_000
     group.mkdir()
     try:
-        if CPU_CGROUPS.mount.kind == "cgroup2":
+        if is_v2:
             (group.parent / "cgroup.subtree_control").write_text("+cpu")
             (group / "cpu.max").write_text(f"{cpus * period} {period}")
         else:

@@ -62,7 +62,8 @@ LOST = {
 @pytest.mark.parametrize(("vendor", "damage"), LOST.values(), ids=LOST)
 def test_a_gpu_that_the_compute_driver_has_lost(vendor, damage, doctor):
     good, bad = server(vendor=vendor), damage(server(vendor=vendor))
-    (finding,) = problems(doctor(bad, "--json", good=good, status=1))
+    finding, *others = problems(doctor(bad, "--json", good=good, status=1))
+    assert [each["code"] for each in others] == (["compute-skipped"] if vendor == "amd" else [])
     assert re.search(
         rf"compute driver \(gpu:0\): 3, without {GPU}.*; expected 4", finding["evidence"]
     )

@@ -139,7 +139,10 @@ def test_several_targets(near, devices, cpus):
 def test_ranks_that_name_a_pair_each_get_its_share():
     machine = build(gpus=8, threads_per_core=1).load()
     pairs = ("gpu:6-7", "gpu:4-5", "gpu:2-3", "gpu:0-1")
-    ranks = [decided(machine, near=p, rank=n, size=4).bindings[0] for n, p in enumerate(pairs)]
+    ranks = [
+        decided(machine, near=p, rank=n, size=4, slice=True).bindings[0]
+        for n, p in enumerate(pairs)
+    ]
     assert [str(rank.placement.cpus) for rank in ranks] == ["24-31", "16-23", "8-15", "0-7"]
 
 

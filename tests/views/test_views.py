@@ -27,9 +27,9 @@ def test_a_big_server_fits_on_a_screen(cli):
     assert "bridge 0000:12:00.0" in cli("show", "--all", "--from", SERVER).out
 
 
-def test_with_no_gpu_it_points_to_a_fixture_that_exists(cli, tmp_path):
+def test_with_no_gpu_it_points_to_a_machine_that_exists(cli, tmp_path):
     text = cli("devices", "--from", build(cores_per_node=1).write(tmp_path / "m")).out
-    assert "No GPU" in text and str(SERVER).endswith(text.split()[-1])
+    assert "No GPU" in text and "gpu:7" in cli(*text.splitlines()[-1].split()[1:]).out
 
 
 @pytest.mark.parametrize("path", public("sysfs*/*", "hwloc-xml/*"))

@@ -18,7 +18,7 @@ _WORDS = {"all": range(1 << 30), "even": range(0, 1 << 30, 2), "odd": range(1, 1
 
 
 def expand(machine: Machine, selector: str) -> list[Device]:
-    first, _, inner = re.sub(r"\s", "", selector).partition(".")
+    first, *inner = re.sub(r"\s", "", selector).split(".")
     kind, _, indices = first.partition(":")
     every = _every(machine, kind)
     ranges, ends = parse_indices(indices)
@@ -32,9 +32,9 @@ def expand(machine: Machine, selector: str) -> list[Device]:
     return within(machine, found, inner)
 
 
-def within(machine: Machine, found: list[Device], steps: str) -> list[Device]:
-    """Return what steps such as `l3:0.core:1` name within some devices."""
-    for step in filter(None, re.sub(r"\s", "", steps).split(".")):
+def within(machine: Machine, found: list[Device], steps: Sequence[str]) -> list[Device]:
+    """Return what steps such as `l3:0` and then `core:1` name within some devices."""
+    for step in steps:
         kind, _, indices = step.partition(":")
         found = _within(machine, found, *((kind, indices) if indices else ("partition", kind)))
     if not found:

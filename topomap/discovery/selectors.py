@@ -118,7 +118,8 @@ def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
     # Any name may be followed by parts to count within it, as in mlx5_0.core:0.
     if inner := re.search(rf"\.\s*({'|'.join(REGIONS)})\s*:", key):
         outer = text[: inner.start()] if ":" not in key[: inner.start()] else key[: inner.start()]
-        return within(machine, _select(machine, outer, cpu_lists), key[inner.start() + 1 :])
+        steps = re.sub(r"\s", "", key[inner.start() + 1 :]).split(".")
+        return within(machine, _select(machine, outer, cpu_lists), steps)
     if re.fullmatch(r"opencl\s*:\s*all", key):
         from topomap.discovery.platforms import opencl_all
 

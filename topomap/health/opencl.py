@@ -27,6 +27,8 @@ def _missing(machine: Machine) -> list[Device]:
     asked = machine.drivers.opencl
     if not asked or asked.error or asked.env != visibility(machine.env):
         return []
+    if machine.source.origin == "converted":  # Another tool's file need not list OpenCL's devices.
+        return []
     if any(device.kind == "gpu" and not device.pci for device in machine.devices):
         return []  # A driver offers a GPU without saying which, so it may be any of them.
     offered = {device.pci for device in machine.devices if device.opencl}
