@@ -210,3 +210,9 @@ def test_a_rank_that_may_have_been_shown_another_ranks_gpu_binds_no_threads():
     env = {"MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "4", "CUDA_VISIBLE_DEVICES": "0"}
     rank = Program(server(), env).bind(omp=True, **RUN)
     assert rank.placement.shared and [warning.code for warning in rank.warnings] == ["omp-unset"]
+
+
+@every_route
+def test_trial_can_try_own_cores_through_the_sites_options(route):
+    machine = topomap.load(SERVER, env={"TOPOMAP_OPTIONS": "--slice"})
+    assert summary(route(machine, 1, 8)) == ("16-31,144-159", 16, False)

@@ -9,6 +9,9 @@ import psutil
 import pytest
 
 from tests.helpers import TOPOMAP, on_built, wait_until
+from topomap import CpuSet
+from topomap.processes.sample import Load, explain
+from topomap.processes.survey import Process
 from topomap.testing import build, stand_in
 
 SHAPE = {"packages": 1, "threads_per_core": 1, "gpus": 2, "vendor": "amd", "opencl": False}
@@ -47,7 +50,8 @@ def test_cores_that_are_shared_on_purpose(check, tmp_path, second, status):
         started(*other, *WAITS, LOCAL_RANK="1", LOCAL_WORLD_SIZE="2") as second,
     ):
         # Processes that have every CPU of the machine do not count as pinned.
-        assert check(build(cores_per_node=3, **SHAPE), first, second)[0] == status
+        found, notes = check(build(cores_per_node=3, **SHAPE), first, second)
+    assert (found, sum("shares cores" in note for note in notes)) == (status, 2 * status)
 
 
 @pytest.mark.parametrize(
@@ -114,3 +118,10 @@ def test_workers_that_topomap_put_on_one_core_are_no_loaders(check, two_cores):
         assert not any(
             "children" in note for note in check(build(cores_per_node=2, **SHAPE), pid)[1]
         )
+
+
+@pytest.mark.parametrize(("waited", "code"), [(0.8, "other-processes"), (1.5, "too-few-cores")])
+def test_a_job_with_too_many_threads_crowds_itself_whatever_else_runs(waited, code):
+    """Built figures: others use 0.8 of the job's one CPU."""
+    job = Process(9, "", "", (), CpuSet("0"), {}, {}, "local", (), False)
+    assert [cause.code for cause in explain([job], {9: Load(0.2, waited, 0)}, {0: 1.0})] == [code]
