@@ -24,6 +24,7 @@ SERVER = FIXTURES / "built-nvidia-8gpu.tar.gz"
 AMD_SERVER = FIXTURES / "built-amd-4domain.tar.gz"
 VM = FIXTURES / "built-vm-hidden-locality.tar.gz"
 PUBLIC = ROOT.parent / "shared" / "machines"
+PROGRAMS = ROOT / "tests" / "programs"
 TOPOMAP = str(Path(sys.executable).with_name("topomap"))
 PCI = "sys/bus/pci/devices"
 NODE = "sys/devices/system/node"

@@ -7,7 +7,11 @@ first use, so that `import topomap` costs next to nothing.
 import importlib
 from typing import TYPE_CHECKING
 
+from topomap.model.forks import restart_imports_after_fork
+
 __version__ = "0.3.0"
+
+restart_imports_after_fork()
 
 if TYPE_CHECKING:
     from topomap.binding.follow import follow

@@ -55,7 +55,7 @@ LOGGED = ("bash", "-c", 'exec 2> >(exec tee /dev/null); exec "$@"', "bash")
     ("starter", "command", "name"),
     [
         ((sys.executable, "-m", "topomap"), ("sh", "-c", "echo; read x"), "sh"),
-        ((*LOGGED, TOPOMAP), ("sh", "-c", "(sleep 99 &); echo; read x"), "sh"),
+        ((*LOGGED, TOPOMAP), ("sh", "-c", "(sleep 9 >&- 2>&- &); echo; read x"), "sh"),
         ((TOPOMAP,), (TOPOMAP, "run", "--per-gpu", "sh", "-c", "echo; read x"), "sh"),
         ((TOPOMAP,), ("sh", "-c", RENAMED), r"a\x1b[2J"),
     ],
@@ -94,7 +94,8 @@ assert named == [open("/proc/self/comm").read().strip(), None]
 
 
 def test_a_command_can_neither_lose_the_claim_nor_keep_it(run):
-    closes = "import os; os.closerange(3, 999); os.system('sleep 99 &'); print(flush=True); input()"
+    closes = "import os; os.closerange(3, 999); os.system('sleep 9 >&- 2>&- &'); "
+    closes += "print(flush=True); input()"
     run(f"""
 job = start("1", command=[sys.executable, "-c", {closes!r}]); job.stdout.readline()
 assert holders() == [job.pid, None]

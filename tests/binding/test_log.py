@@ -118,3 +118,11 @@ def test_the_policy_in_force_is_logged_and_a_default_leaves_the_users_alone(tmp_
     shell(*twice[:4], "--memory", "preferred", *twice[4:], env=env)
     policies = [each["memory"] for each in entries(tmp_path / "log")]
     assert policies == ["interleave", "interleave", "preferred", "bind"]
+
+
+@pytest.mark.parametrize("path", ["/dev/stderr", " /dev/fd/2"])
+def test_a_log_to_stderr_by_its_path_is_the_readable_one(path):
+    result = shell(
+        TOPOMAP, "run", "--verbose", "--near", "core:0", "true", env={"TOPOMAP_LOG": path}
+    )
+    assert result.stderr.count("topomap: rank 0: CPUs") == 1 and "{" not in result.stderr

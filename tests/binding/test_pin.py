@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from concurrent.futures import CancelledError
@@ -9,7 +10,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 import topomap
-from tests.helpers import SERVER, assert_disjoint, load_once, python, wait_until
+from tests.helpers import PROGRAMS, SERVER, assert_disjoint, load_once, python, shell, wait_until
 from topomap import CpuSet
 from topomap.binding import affinity
 
@@ -247,3 +248,7 @@ def test_a_cancelled_broadcast_ends(tmp_path):
     pool.shutdown(cancel_futures=True)
     thread.join(60)
     assert outcome
+
+
+def test_a_child_that_is_forked_while_another_thread_uses_topomap_can_pin():
+    assert shell(sys.executable, PROGRAMS / "fork_while_busy.py").stdout == f"{[0] * 20}\n"

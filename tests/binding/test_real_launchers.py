@@ -1,12 +1,23 @@
 """Real launchers, on loopback, and the examples."""
 
+import json
 import os
 import re
 import sys
 
 import pytest
 
-from tests.helpers import PRINT_CPUS, ROOT, TOPOMAP, assert_disjoint, masks, shell
+from tests.helpers import (
+    PRINT_CPUS,
+    PROGRAMS,
+    ROOT,
+    TOPOMAP,
+    assert_disjoint,
+    masks,
+    on_built,
+    shell,
+    two_gpus,
+)
 from topomap import CpuSet
 
 MPIRUN = ("mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-n", 2)
@@ -39,6 +50,32 @@ def test_a_launchers_own_binding_is_kept(launcher, flag):
     result = shell(*launcher, TOPOMAP, "run", *PRINT_CPUS)
     assert set(masks(result)) == set(masks(shell(*launcher, *PRINT_CPUS)))
     assert result.stderr.count(flag) == 2
+
+
+@pytest.fixture
+def near_two_gpus(tmp_path):
+    """Runs a command on a built machine with a GPU near each of two CPUs, and a stand-in torch."""
+    prefix = (*on_built(two_gpus(), tmp_path), "taskset", "-c", "0,1")
+    env = {"PYTHONPATH": f"{ROOT}/tests/drivers", "OMPI_MCA_btl": "self,vader,tcp"}
+    env |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+    return lambda *command: shell(*prefix, *command, env=env)
+
+
+@pytest.mark.parametrize("options", [("--follow",), ("--near", "gpu:1")])
+def test_workers_that_open_mpi_spawns_get_their_cores(near_two_gpus, options):
+    program = (sys.executable, PROGRAMS / "mpi_workers.py", "spawn")
+    result = near_two_gpus(TOPOMAP, "run", *options, "--", *program)
+    assert json.loads(result.stdout) == [1] and "topomap" not in result.stderr
+
+
+@pytest.mark.parametrize("flags", [(), ("--bind-to", "core"), ("--map-by", "slot:PE=1")])
+def test_followed_mpi_ranks_are_bound_by_mpirun_only_on_request(near_two_gpus, flags):
+    program = (sys.executable, PROGRAMS / "mpi_workers.py")
+    result = near_two_gpus(TOPOMAP, "run", "--follow", "--", *MPIRUN, *flags, *program)
+    cpus = dict(map(json.loads, result.stdout.splitlines()))
+    assert cpus == ({0: [0], 1: [1]} if flags else {0: [1], 1: [0]})
+    assert result.stderr.count("`mpirun --bind-to none`") == (2 if flags else 0)
+    assert "allowed CPUs" not in result.stderr
 
 
 def test_mpirun_with_pyopencl():

@@ -122,7 +122,7 @@ def test_a_failure_stops_the_rest_and_leaves_no_orphan():
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
 def test_signals_are_forwarded(number):
     parent, _ = start_workers(
-        f"trap 'echo got; exit 0' {int(number)}; echo $$; sleep 600 & wait", 2
+        f"trap 'echo got; kill $!; exit 0' {int(number)}; sleep 600 & echo $$; wait", 2
     )
     parent.send_signal(number)
     assert (parent.communicate(timeout=60)[0], parent.returncode) == ("got\ngot\n", 0)

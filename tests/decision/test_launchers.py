@@ -32,6 +32,14 @@ def share(cli, server):
         "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8",
         "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
         "MV2_COMM_WORLD_LOCAL_RANK=5 MV2_COMM_WORLD_LOCAL_SIZE=8",
+        "MVP_COMM_WORLD_LOCAL_RANK=5 MVP_COMM_WORLD_LOCAL_SIZE=8",
+        "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
+        "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
+        "FLUX_TASK_LOCAL_ID=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2 "
+        "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
+        f"{SLURM} LOCAL_RANK=0",
+        f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1",
+        "HOROVOD_LOCAL_RANK=5 HOROVOD_LOCAL_SIZE=8",
         "PALS_LOCAL_RANKID=5 PALS_LOCAL_SIZE=8",
         "FLUX_TASK_LOCAL_ID=5",
         "LOCAL_RANK=5",
@@ -41,7 +49,7 @@ def share(cli, server):
     ],
 )
 def test_a_rank_takes_its_share(share, variables):
-    is_torchrun = variables.startswith("LOCAL_RANK")  # Its ranks share cores unless they ask.
+    is_torchrun = variables.startswith(("LOCAL_RANK", "HOROVOD"))  # These share unless they ask.
     assert share(variables)["shared"] == is_torchrun
     worker = share(variables, "--slice") if is_torchrun else share(variables)
     assert (worker["cpus"], worker["shared"], worker["warnings"]) == ("20-23", False, [])
@@ -51,7 +59,9 @@ def test_a_rank_takes_its_share(share, variables):
         "TOPOMAP_THREADS": "4",
         "TLLM_NUMA_AWARE_WORKER_AFFINITY": "0",
         "SGLANG_AUTO_NUMA_BIND": "0",
-        "HSA_OVERRIDE_CPU_AFFINITY_DEBUG": "0",
+        "OMPI_MCA_hwloc_base_binding_policy": "none",
+        "OMPI_MCA_rmaps_base_inherit": "1",
+        "PRTE_MCA_hwloc_default_binding_policy": "none",
         "POCL_MAX_PTHREAD_COUNT": "4",
     }
 

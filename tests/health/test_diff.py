@@ -23,6 +23,7 @@ from tests.health.fleet import (
 )
 from tests.helpers import CPU, NODE, PCI, SERVER, TOPOMAP, hwloc_xml, load_once, public, shell
 from tests.network.servers import Server
+from topomap.testing import build
 
 
 def lines(good, other):
@@ -265,3 +266,15 @@ def test_the_command(cli, tmp_path):
         b.write(tmp_path / f"{n}.tar.gz") for n, b in enumerate((server(), without(server(), GPU)))
     )
     assert f"  {GPU} GPU (gpu:0): missing; expected present" in cli("diff", good, bad, status=1).out
+
+
+def test_a_machine_that_recorded_no_pci_device_cannot_be_checked(cli, tmp_path):
+    whole, blind = (build(cores_per_node=2, gpus=2, opencl=False) for _ in range(2))
+    blind.remove("sys/bus/pci")
+    whole, blind = whole.write(tmp_path / "whole"), blind.write(tmp_path / "blind")
+    result = cli("diff", whole, blind, whole, status=2)
+    assert f"{blind}: cannot check" in result.err and "All 2 machines are alike" in result.out
+    assert "alike" in cli("diff", blind, blind).out
+    for machine, good in ((whole, blind), (blind, whole)):
+        report = cli("doctor", "--json", "--from", machine, "--expect", good, status=None).json
+        assert "unexpected" in [each["code"] for each in report["unchecked"]]

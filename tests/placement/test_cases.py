@@ -187,14 +187,6 @@ def test_machines_pickle_before_and_after_use():
         assert topomap.plan(pickle.loads(data), nic=True) == plan
 
 
-def test_a_pickled_machine_keeps_its_drivers_answers(monkeypatch):
-    machine = topomap.load()
-    names = [device.name for device in machine.devices]
-    monkeypatch.delattr("topomap.probe.live.ask_child")
-    copy = pickle.loads(pickle.dumps(machine))
-    assert copy.is_live and names and [device.name for device in copy.devices] == names
-
-
 def test_a_planner_answers_each_question_for_itself():
     machine = build(cores_per_node=2, gpus=2).load()
     planner = Planner(machine, machine.cpus)

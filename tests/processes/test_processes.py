@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -112,7 +113,9 @@ def test_sample_tells_a_starved_job_from_an_idle_one(cli, job, two_cores):
     assert sum(p["run_queue_wait"] for p in loaders) > 1 and document.status == 1
     assert [found["code"] for found in sampled(job.pid, "--json").json["findings"]] == ["none"]
     far = cli("ps", job.pid, "--device", f"cpu:{cpu}", "--sample", ".1s").out
-    assert "Far from its GPU" in far and f"topomap pin {job.pid}" in far
+    assert "Far from its GPU" in far
+    cli(*re.search("`topomap (pin .*?)`", far)[1].split())
+    assert os.sched_getaffinity(job.pid) == {int(cpu)}
 
 
 SERVER_WITH_WORKERS = """
@@ -183,3 +186,16 @@ def test_a_followed_process_is_not_taken_for_its_parent(monkeypatch):
     assert usage.Usage(machine, Notices()).of(1).certain
     env["TOPOMAP_FOLLOW"] = "{}"
     assert not usage.Usage(machine, Notices()).of(1).certain
+
+
+@pytest.mark.parametrize(
+    ("parents", "moved"), [((5, 5), [5]), ((4, 4), [7, 8]), ((4, 5), [7, 8])], ids=str
+)
+def test_the_suggested_commands_move_every_far_worker_and_nobodys_shell(parents, moved):
+    near = Process(5, "x", "u", (), topomap.CpuSet("0"), {}, {}, "local", (), False)
+    far = [
+        near._replace(pid=pid, ppid=up, is_far=True)
+        for pid, up in zip((7, 8), parents, strict=True)
+    ]
+    (cause,) = explain([near, *far], dict.fromkeys((5, 7, 8), Load()))
+    assert re.findall(r"topomap pin (\d+)", cause.fix) == list(map(str, moved))

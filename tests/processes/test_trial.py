@@ -124,6 +124,7 @@ def test_a_failure_stops_it_with_the_end_of_the_output(cli, script, says):
         ("--metric ( true", "no pattern"),
         ("--lower-is-better true", "goes with --metric"),
         ("--try=--omp true", "'--omp' is not one of"),
+        ("--try=A-B=1 true", "is not one of"),
         ("no-such-program", "cannot run"),
     ],
 )
@@ -164,3 +165,14 @@ def test_an_option_that_changed_nothing_is_not_recommended():
     command = [TOPOMAP, "run", "--near", "all", *scripted(50, 50, 70)]
     result = topomap.trial(command, metric=r"rate: (\d+)", tries="--nics smt", rounds=2)
     assert result.arms[2].verdict == "faster" and "Pin this" not in result.conclusion
+
+
+@pytest.mark.parametrize(
+    ("pinned", "says"),
+    [(70, "Set X=70: it ran 1.40 times"), (90, "times as fast as with X=70")],
+)
+def test_pinning_must_beat_an_unpinned_arm_with_a_variable(pinned, says):
+    rate = f"[ $TOPOMAP_DISABLE ] && r=${{X:-50}} || r={pinned}"
+    command = ["sh", "-c", f"{rate}; echo $r.$((TOPOMAP_TRIAL_RUN % 3))"]
+    result = topomap.trial(command, metric=r"[\d.]+", tries="X=70")
+    assert int(result.arms[2].median) == 70 and says in result.conclusion

@@ -14,6 +14,14 @@ from topomap.model.errors import Notices, printable
 from topomap.placement.values import Placement
 
 LOG, STDERR = "TOPOMAP_LOG", "-"
+# Opening these anew fails for a socket, and for a file it writes over what the job prints.
+_STDERR_PATHS = ("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2")
+
+
+def log_target() -> str:
+    """Return the log's file, or STDERR, or an empty string if there is no log."""
+    target = os.environ.get(LOG, "").strip()
+    return STDERR if target in _STDERR_PATHS else target
 
 
 def log(
@@ -25,7 +33,7 @@ def log(
     is_thread: bool = False,
 ) -> None:
     """`is_job`: it is a followed job as a whole, whose workers will add lines of their own."""
-    if not (target := os.environ.get(LOG, "").strip()):
+    if not (target := log_target()):
         return
     rank, policy = _world_rank(), policy or policy_in_force()
     thread = _thread.get_native_id() if is_thread else None
@@ -45,7 +53,7 @@ def log(
 
 def append(text: str, notices: Notices) -> None:
     """To the log's file, if there is one. It takes one write, so that ranks' lines do not mix."""
-    if (path := os.environ.get(LOG, "").strip()) in ("", STDERR):
+    if (path := log_target()) in ("", STDERR):
         return
     try:
         # Workers that change their folder must find the same file.

@@ -1,204 +1,100 @@
-"""Starts workers, forwards signals to them, and leaves none of them behind.
+"""Supervises the workers of `run --per-gpu`, `--workers` and `--pick`.
 
-At a terminal the workers stay in our process group, so that the shell's job control and /dev/tty
-work for them as for any command. Elsewhere each gets a session of its own.
+The supervisor forwards signals, and ends a job in only three cases: a worker has failed, the user
+has interrupted it twice, or the supervisor itself has been killed. It never cuts short a job that
+is answering a signal, since that job may be saving its work.
 """
 
-import contextlib
-import ctypes
-import os
+import math
 import signal
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 
-from topomap.binding.witness import Witness
-from topomap.sysfs.process import children_by_parent
+from topomap.binding.witness import sent_by_terminal
+from topomap.binding.workers import Workers
 
-# How long workers get to end before they are killed. After a signal, they may be checkpointing.
-AFTER_FAILURE, AFTER_SIGNAL = 5.0, 30.0
+GRACE = 5.0  # the seconds that a job gets between TERM and KILL, once a worker has failed
 
-_PR_SET_CHILD_SUBREAPER = 36
-_ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
-_STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
-_PASSED_ON = {
-    signal.SIGUSR1,
-    signal.SIGUSR2,
-    signal.SIGWINCH,
-    signal.SIGCONT,
-    signal.SIGALRM,
-    signal.SIGXCPU,
-}
+# Jobs save their work on these signals, and then end. That may take any time.
+_SAVE_AND_END = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
+# Wrappers such as `timeout` send one signal twice. Within these seconds, that counts as once.
+_ECHO = 0.1
 
 
 def supervise(
-    workers: Sequence[Callable[[], int]],
-    grace: float = AFTER_SIGNAL,
-    timed: Callable[[float], object] | None = None,
+    starters: Sequence[Callable[[], int]], say: Callable[[str], None], *, is_one_command: bool
 ) -> int:
     """Run each function in a forked process. Returns the first failure's status, or 0.
 
-    `grace` is how long they may go on after a signal that ends jobs. `timed` is told for how
-    many seconds they ran.
+    `is_one_command` says that the only worker is the user's own command, as under `--pick`. That
+    may be an interactive program, so a terminal's Ctrl-C is left to it however often it comes.
     """
-    supervisor = _Supervisor()
+    job = _Job(say, is_one_command)
     try:
-        start = time.perf_counter()
-        for worker in workers:
-            supervisor.start(worker)
-        status = supervisor.wait(grace)
-        if timed:
-            timed(time.perf_counter() - start)
-    finally:
-        supervisor.clean_up()
-    if supervisor.interrupted and status == 128 + signal.SIGINT:
-        _raise(signal.SIGINT)  # a shell ends its loop only if the command died of the signal
+        for starter in starters:
+            job.workers.start(starter)
+        job.wait()
+    except BaseException:
+        job.workers.kill_all()
+        raise
+    if job.must_kill:
+        job.workers.kill_all()
+    else:
+        job.workers.release()
+    status = job.workers.status
+    if signal.SIGINT in job.forwarded and status == 128 + signal.SIGINT:
+        _die_of(signal.SIGINT)  # A shell ends its loop only if the command died of the signal.
     return status
 
 
-class _Supervisor:
-    def __init__(self) -> None:
-        # A signal that we were told to ignore, as under nohup, stays ignored.
-        every = _ENDING | _STOPPING | _PASSED_ON
-        self._handled = {s for s in every if signal.getsignal(s) != signal.SIG_IGN}
-        self._handled.add(signal.SIGCHLD)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._handled)
-        # Descendants become our children when their parent ends.
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
-        # Such as the tee of a shell that exec'd us: not ours to end.
-        self._inherited = set(children_by_parent().get(os.getpid(), ()))
-        self._at_terminal, self.interrupted = _has_terminal(), False
-        self._workers: list[int] = []
-        self._running: set[int] = set()
-        # discovery/holders.py tells the workers from these two by the order in which they start.
-        self._start_guard()
-        self._witness = Witness() if self._at_terminal else None
+class _Job:
+    """The workers, and what has happened to them so far."""
 
-    def _start_guard(self) -> None:
-        """Start a process that ends the workers if we die, as by SIGKILL."""
-        from_us, self._to_guard = os.pipe()
-        self._guard = os.fork()
-        if self._guard:
-            os.close(from_us)
-            return
-        try:
-            os.setsid()
-            os.close(self._to_guard)
-            # The pipe brings each worker's id, and its negative once it ends.
-            with os.fdopen(from_us, "rb") as pipe:
-                news = set(map(int, pipe.read().split()))
-            self._workers = [pid for pid in news if pid > 0]
-            self._running = {pid for pid in self._workers if -pid not in news}
-            self._send(signal.SIGKILL)
-        finally:
-            os._exit(0)
+    def __init__(self, say: Callable[[str], None], is_one_command: bool) -> None:
+        self.workers = Workers()
+        self.forwarded: set[int] = set()
+        self.must_kill = False
+        self._say = say
+        self._is_one_command = is_one_command
+        self._was_interrupted = False
+        self._deadline = math.inf  # when a failed job is killed
 
-    def _tell_guard(self, number: int) -> None:
-        with contextlib.suppress(OSError):  # somebody has killed it
-            os.write(self._to_guard, b"%d " % number)
+    def wait(self) -> None:
+        """Return once the job has ended, or once it is to be killed."""
+        while not self.must_kill and not self._has_ended():
+            # A signal that has arrived twice in one go is one signal.
+            for received in {each.si_signo: each for each in self.workers.wait()}.values():
+                self._forward(received)
+            if self.forwarded & _SAVE_AND_END:
+                self._deadline = math.inf
+            elif self.workers.status and self._deadline == math.inf:
+                self.workers.terminate_running()
+                self._deadline = time.monotonic() + GRACE
+            if time.monotonic() > self._deadline:
+                self.must_kill = True
 
-    def start(self, worker: Callable[[], int]) -> None:
-        ready, announce = os.pipe()
-        if pid := os.fork():
-            self._workers.append(pid)
-            self._running.add(pid)
-            os.close(announce)
-            os.read(ready, 1)  # returns once its group exists, so that signals reach it
-            os.close(ready)
-            return
-        status = 125
-        try:
-            if not self._at_terminal:
-                os.setsid()
-            self._tell_guard(os.getpid())
-            os.close(announce)
-            if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:
-                signal.signal(signal.SIGINT, signal.SIG_DFL)
-            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
-            status = worker()
-        finally:
-            os._exit(status)
+    def _has_ended(self) -> bool:
+        if self.workers.running:
+            return False
+        # What a failed job has left behind gets until the deadline, as it may be writing the log.
+        return self._deadline == math.inf or not self.workers.leftovers()
 
-    def wait(self, grace: float) -> int:
-        status, deadline = 0, None
-        while self._running:
-            if deadline is not None and time.monotonic() > deadline:
-                return status or 128 + signal.SIGKILL
-            # With a time limit, since another thread of ours may have taken the SIGCHLD.
-            received = signal.sigtimedwait(self._handled, 1)
-            if received and received.si_signo in self._handled - {signal.SIGCHLD}:
-                self._pass_on(received)
-                if received.si_signo in _ENDING:
-                    deadline = deadline or time.monotonic() + grace
-            for pid, code in _ended():
-                if pid in self._running:
-                    status = status or code
-                    self._running.remove(pid)
-                    self._tell_guard(-pid)
-            if status and deadline is None:
-                self._send(signal.SIGTERM)
-                deadline = time.monotonic() + AFTER_FAILURE
-        return status
-
-    def _pass_on(self, received: signal.struct_siginfo) -> None:
-        number = received.si_signo
-        self.interrupted |= number == signal.SIGINT
-        our_group_has_it = self._witness is not None and self._witness.saw(received)
-        self._send(signal.SIGSTOP if number in _STOPPING else number, not our_group_has_it)
-        if number in _ENDING:
-            self._send(signal.SIGCONT)
-        elif number in _STOPPING:
-            os.kill(os.getpid(), signal.SIGSTOP)
-
-    def _send(self, number: int, to_our_group: bool = True) -> None:
-        """Signal each worker and what it started."""
-        targets = [-group for group in self._workers]  # at a terminal, those that have made one
-        if number == signal.SIGKILL or (self._at_terminal and to_our_group):
-            family, children = list(self._running), children_by_parent()
-            for pid in family:
-                family += children.pop(pid, ())
-            targets += (p for p in family if number == signal.SIGKILL or _in_our_group(p))
-        for target in targets:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(target, number)
-
-    def clean_up(self) -> None:
-        """Kill the workers, the guard, and whatever else was left running."""
-        self._send(signal.SIGKILL)
-        deadline = time.monotonic() + AFTER_FAILURE  # a process stuck in a driver cannot be killed
-        left = {self._guard}
-        while left and time.monotonic() < deadline:
-            for pid in left:
-                with contextlib.suppress(OSError):
-                    os.kill(pid, signal.SIGKILL)
-            signal.sigtimedwait({signal.SIGCHLD}, 0.05)
-            list(_ended())
-            left = set(children_by_parent().get(os.getpid(), ())) - self._inherited
+    def _forward(self, received: signal.struct_siginfo) -> None:
+        self.forwarded.add(received.si_signo)
+        is_the_commands_own = self._is_one_command and sent_by_terminal(received)
+        if received.si_signo != signal.SIGINT or is_the_commands_own:
+            self.workers.forward(received)
+        elif self._was_interrupted:
+            self.workers.status = self.workers.status or 128 + signal.SIGINT
+            self.must_kill = True
+        else:
+            self._was_interrupted = True
+            self.workers.forward(received)
+            self.workers.discard(signal.SIGINT, seconds=_ECHO)
+            self._say("interrupted: waiting for the job to end; a second interrupt kills it")
 
 
-def _in_our_group(pid: int) -> bool:
-    try:
-        return os.getpgid(pid) == os.getpgrp()
-    except OSError:  # it is gone
-        return False
-
-
-def _has_terminal() -> bool:
-    try:
-        os.close(os.open("/dev/tty", os.O_RDONLY | os.O_NONBLOCK))
-    except OSError:
-        return False
-    return True
-
-
-def _raise(number: int) -> None:
+def _die_of(number: int) -> None:
     signal.signal(number, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, {number})
     signal.raise_signal(number)
-
-
-def _ended() -> Iterable[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (result := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(result[1])
-            yield result[0], code if code >= 0 else 128 - code

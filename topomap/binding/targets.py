@@ -56,6 +56,9 @@ def _for_torch(machine: Machine, kind: str, index: int | None) -> list[str | Dev
     # PyTorch's ROCm build says "cuda" too, and tells by torch.version.hip.
     built = [v for v in vendors if getattr(getattr(torch, "version", None), v.runtime, None)]
     vendor = next(iter(built or [v for v in vendors if v is machine.catalog.vendor] or vendors))
+    listed, numbered = vendor.job_devices, vendor.numbering.visible
+    if 0 <= index < len(listed):  # PyTorch may leave out a GPU that its runtime numbers.
+        index = numbered.index(listed[index])
     return [_numbered(machine, vendor, index)]
 
 

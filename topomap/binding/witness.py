@@ -15,13 +15,18 @@ from topomap.sysfs.tree import LiveRoot
 _SI_KERNEL = 0x80
 
 
+def sent_by_terminal(received: signal.struct_siginfo) -> bool:
+    """Whether the kernel sent a signal, as it does for Ctrl-C, and not a process."""
+    return received.si_code == _SI_KERNEL
+
+
 class Witness:
     """Make one while the signals of interest are blocked. It ends with this process."""
 
     def __init__(self) -> None:
         self._input, _ = os.pipe()
         self._seen = 0  # a bit for each signal
-        self._pid = self._start()
+        self.pid = self._start()
 
     def _start(self) -> int | None:
         actions = [(os.POSIX_SPAWN_DUP2, self._input, 0)]
@@ -31,13 +36,13 @@ class Witness:
         return None
 
     def saw(self, received: signal.struct_siginfo) -> bool:
-        status = self._pid and Files(LiveRoot()).get(f"proc/{self._pid}/status", fields)
-        if not self._pid or not status or "ShdPnd" not in status:
+        status = self.pid and Files(LiveRoot()).get(f"proc/{self.pid}/status", fields)
+        if not self.pid or not status or "ShdPnd" not in status:
             # Then only the terminal's are known to go to the group. A hang-up may not.
-            return received.si_code == _SI_KERNEL and received.si_signo != signal.SIGHUP
+            return sent_by_terminal(received) and received.si_signo != signal.SIGHUP
         if pending := int(status["ShdPnd"], 16):  # they stay pending, so it has to be replaced
-            os.kill(self._pid, signal.SIGKILL)
-            self._pid, self._seen = self._start(), self._seen | pending
+            os.kill(self.pid, signal.SIGKILL)
+            self.pid, self._seen = self._start(), self._seen | pending
         seen = self._seen & 1 << received.si_signo - 1
         self._seen ^= seen
         return bool(seen)

@@ -1,7 +1,8 @@
 """Group machines that are alike, and say how the others differ from the largest
 group. With one machine, compare it with this one.
 
-Exits with 1 if they are not all alike, and with 2 if a file cannot be read.
+Exits with 1 if they are not all alike, and with 2 if one cannot be read
+or checked.
 
 examples:
   topomap diff recordings/
@@ -59,9 +60,7 @@ def _text(result: Diff) -> str:
     norm, *others = result.groups
     count = len(norm.machines)
     if not others:
-        return (
-            f"All {count} machines are alike." if count > 1 else "Only one machine could be read."
-        )
+        return f"All {count} machines are alike." if count > 1 else "Nothing could be compared."
     blocks = [
         wrap(f"The norm, {counted(count, 'machine')}: {listing(norm.machines, 3)}", rest="  ")
     ]

@@ -11,6 +11,7 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine, seconds
 from topomap.discovery.warnings import warnings_for
+from topomap.model.device import Device
 from topomap.processes.sample import Load, explain, sample
 from topomap.processes.survey import survey
 from topomap.views.processes import process_document, processes_table
@@ -39,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
     causes = []
     if args.sample and processes:
         loads, busy = sample([p.pid for p in processes], args.sample)
-        causes = explain(processes, loads, busy)
+        causes = explain(processes, loads, busy, _pin_flags(args, device))
     held_back = {pid for cause in causes for pid in cause.pids}
     processes = [p._replace(problem=p.problem or p.pid in held_back) for p in processes]
     if args.json:
@@ -53,3 +54,8 @@ def main(args: argparse.Namespace) -> int:
         parts += [f"{unjudged} process(es) could not be judged."] * bool(checks and unjudged)
         finish("\n\n".join(parts + [f"{c.evidence}\n{c.fix}" for c in causes]), notices)
     return int(bool(checks and any(p.problem for p in processes)) or bool(args.strict and unjudged))
+
+
+def _pin_flags(args: argparse.Namespace, device: Device | None) -> list[str]:
+    flags = ["--near", device.name] if device and args.pids else []
+    return flags + (["--locality", args.locality] if args.locality else [])

@@ -22,7 +22,7 @@ from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
 from topomap.binding.launch import CannotRun, become, find_program, restore_locale, run_unsupervised
-from topomap.binding.log import LOG, STDERR, account, signed
+from topomap.binding.log import LOG, STDERR, account, log_target, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
     Parser,
@@ -159,15 +159,14 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
         return run_unsupervised(workers)
     from topomap.binding.supervisor import supervise
 
-    # A lone command, such as a shell, may take Ctrl-C and go on.
-    return supervise(workers) if starts_workers else supervise(workers, grace=float("inf"))
+    return supervise(workers, complain, is_one_command=not starts_workers)
 
 
 def _set_environment(args: argparse.Namespace) -> None:
     """Give this process the variables that the command is to inherit."""
     restore_locale()
     change_environment(dict(args.env))
-    if args.verbose and not os.environ.get(LOG, "").strip():
+    if args.verbose and not log_target():
         os.environ[LOG] = STDERR
 
 
@@ -176,7 +175,7 @@ def _start(path: str, args: argparse.Namespace, given: Notices, binding: Binding
     try:
         commit = Commit(binding, args.strict, has_pools=False).keep()
         _warn(notice for notice in commit.warnings if notice not in given)
-        if args.verbose and os.environ[LOG].strip() != STDERR:  # That log has the same line.
+        if args.verbose and log_target() != STDERR:  # That log has the same line.
             complain(account(commit.placement, binding.memory, binding.binds))
         for line in _settings(binding) if args.verbose else ():
             complain(line)

@@ -6,6 +6,7 @@ examples:
   topomap trial -- topomap run --per-gpu -- python train.py
   topomap trial --metric 'tokens/s: ([\d.]+)' -- topomap run -- ./train
   topomap trial --try=--no-smt -- topomap run --follow -- python train.py
+  topomap trial --try OMP_NUM_THREADS=4 -- topomap run --per-gpu -- ./solver
 """
 
 import argparse
@@ -24,8 +25,8 @@ def add_arguments(parser: Parser) -> None:
     add("--rounds", metavar="N", type=count, default=6, help="how often each arm runs (default 6)")
     add("--metric", metavar="REGEX", help="take its last match in the output, and not wall time")
     parser.flag("--lower-is-better", "the metric is a time, or the like")
-    text = "a further arm with these options; write --try=--no-smt, with the ="
-    add("--try", dest="tries", metavar="OPTIONS", action="append", default=[], help=text)
+    text = "a further arm: pinned with options (--try=--no-smt), or unpinned with NAME=VALUE"
+    add("--try", dest="tries", metavar="ARM", action="append", default=[], help=text)
     parser.flag("--json", "print one JSON object")
 
 

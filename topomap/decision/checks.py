@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from topomap.decision.allot import allot
 from topomap.decision.conflicts import openmp_binds
+from topomap.decision.launchers import Launcher
 from topomap.decision.layout import by_masks, lay_out
 from topomap.decision.plan import plan_warnings
 from topomap.decision.situation import Layout, Situation, find_situation
@@ -30,6 +31,8 @@ def _machine(case: Situation, layout: Layout, planned: Planned) -> Iterator[Noti
     if case.request.picked:  # A pick replaces the variables that these warnings are about.
         moot += ["numbering-uncertain", "visibility", "entry-skipped"]
     found = plan_warnings(case.machine, case.named.devices or None)
+    if case.named.doubt:
+        found.add("numbering-uncertain", case.named.doubt)
     yield from (notice for notice in found if notice.code not in moot)
 
 
@@ -54,18 +57,29 @@ def _openmp_bound(case: Situation, layout: Layout, planned: Planned) -> Iterator
 
 
 def _launcher_bound(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
-    me, placement = case.rank, planned[0]
-    if not me or not me.launcher or not me.bound:
+    if not (launcher := _binding_launcher(case)):
         return
+    placement = planned[0]
     if placement.fit == "remote":
-        poor = f"CPUs {case.scope.cpus}, far from {placement.devices[0]}"
+        poor = f"CPUs {case.scope.narrowed or case.scope.cpus}, far from {placement.devices[0]}"
     elif any(placement.cpus <= core for core in case.machine.cores):
         poor = f"one core (CPUs {placement.cpus})"
     else:
         return
-    flag = me.launcher.unbind
-    way_out = f"start it with `{flag}`, or use --rebind" if flag else "use --rebind"
-    yield Notice("launcher-bound", f"the launcher bound this rank to {poor}; {way_out}")
+    ways_out = [f"start it with `{launcher.unbind}`"] if launcher.unbind else []
+    if not case.scope.narrowed:  # A follower has no options of its own.
+        ways_out.append("use --rebind")
+    message = f"the launcher bound this rank to {poor}; {', or '.join(ways_out)}"
+    yield Notice("launcher-bound", message)
+
+
+def _binding_launcher(case: Situation) -> Launcher | None:
+    """Return the launcher that gave this rank, or this follower, a mask of its own."""
+    rank = case.rank
+    if not rank or not rank.launcher:
+        return None
+    has_narrowed_follower = case.scope.narrowed and rank.launcher.unbind
+    return rank.launcher if rank.bound or has_narrowed_follower else None
 
 
 def _rank_unreliable(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
@@ -120,8 +134,15 @@ def _idle_gpus(case: Situation, layout: Layout, planned: Planned) -> Iterator[No
 
 
 def _remote(case: Situation, layout: Layout, planned: Planned) -> Iterator[Notice]:
-    is_bound = case.rank and case.rank.bound  # Then the launcher's warning says more.
+    is_bound = _binding_launcher(case)  # Then the launcher's warning says more.
     if layout.cause or is_bound or all(each.fit != "remote" for each in planned):
+        return
+    if case.scope.narrowed:
+        yield Notice(
+            "remote",
+            f"something else has bound this process to CPUs {case.scope.narrowed}, far from "
+            f"{planned[0].devices[0]}; turn off the binding of whatever started it",
+        )
         return
     # A worker that would be local but for these options is remote on request.
     usual = {"cores_per_worker": None, "reserve": None, "p_cores": False, "priority_cores": False}

@@ -12,14 +12,48 @@ from topomap.placement.values import Placement
 
 OPENMP_PLACES = ("OMP_PLACES", "OMP_PROC_BIND")
 _OPENMP_BINDING = (*OPENMP_PLACES, "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+TENSORRT_LLM = "TLLM_NUMA_AWARE_WORKER_AFFINITY"  # Unless it is 0, any narrow mask is cleared.
 SGLANG_NUMA = "SGLANG_AUTO_NUMA_BIND"  # It keeps within the mask, but sets a memory policy.
 # The switch of each framework that binds its own workers, and whether it acts when unset.
 FRAMEWORKS = {
-    "TLLM_NUMA_AWARE_WORKER_AFFINITY": True,  # TensorRT-LLM then clears the mask that it finds
+    TENSORRT_LLM: True,
     SGLANG_NUMA: True,
     "SGLANG_SET_CPU_AFFINITY": False,
     "ACCELERATE_CPU_AFFINITY": False,
 }
+# By default, Open MPI binds what it starts to a core or a socket, whatever mask it was given.
+OPEN_MPI_UNBOUND = {
+    "OMPI_MCA_hwloc_base_binding_policy": "none",
+    "OMPI_MCA_rmaps_base_inherit": "1",  # so that this also holds for MPI_Comm_spawn
+    "PRTE_MCA_hwloc_default_binding_policy": "none",  # for Open MPI 5
+}
+# These ask for a binding too, but the variables above would silently override them.
+_OPEN_MPI_MAPPINGS = (
+    "OMPI_MCA_rmaps_base_mapping_policy",
+    "OMPI_MCA_rmaps_base_cpus_per_proc",
+    "OMPI_MCA_orte_rankfile",
+    "PRTE_MCA_rmaps_default_mapping_policy",
+)
+_OPEN_MPI_FLAGS = (
+    r"(^|\s)--?(rankfile|rf|cpus-per-(proc|rank)|n?persocket)[\s=]"
+    r"|--?map-?by[\s=]\S*(pe=|pe-list|rankfile|hwthread|core|cache|socket|package|numa)"
+)
+
+
+def asks_open_mpi_to_bind(users: Mapping[str, str], command: Sequence[str]) -> bool:
+    """Whether the user's variables, or flags in the command, choose Open MPI's binding."""
+    policies = (users.get(name, "") for name in OPEN_MPI_UNBOUND if name.endswith("policy"))
+    if any(policy.strip().lower() not in ("", "none") for policy in policies):
+        return True
+    if any(users.get(name) for name in _OPEN_MPI_MAPPINGS):
+        return True
+    return bool(re.search(_OPEN_MPI_FLAGS, " ".join(command), re.IGNORECASE))
+
+
+def open_mpi_binds_spawned(users: Mapping[str, str]) -> bool:
+    """Whether this is the only rank of an mpirun that will bind the workers that it spawns."""
+    passes_policy_on = users.get("OMPI_MCA_rmaps_base_inherit") == "1"
+    return users.get("OMPI_COMM_WORLD_SIZE") == "1" and not passes_policy_on
 
 
 def openmp_binds(env: Mapping[str, str]) -> bool:

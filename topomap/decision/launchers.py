@@ -1,7 +1,7 @@
 """What each launcher tells a rank about itself, through its variables."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from topomap.model.cpuset import CpuSet
@@ -78,6 +78,10 @@ class Torchrun(Launcher):
 
     def imitator(self, env: Env) -> str | None:
         return "Lightning" if "NODE_RANK" in env and self.size(env) is None else None
+
+
+class Horovod(Launcher):
+    starts_training = True
 
 
 class OpenMpi(Launcher):
@@ -161,32 +165,41 @@ class Slurm(Launcher):
         return int(count) if re.fullmatch("[1-9][0-9]{0,5}", count) else None
 
 
-_OMPI, _MV2 = "OMPI_COMM_WORLD", "MV2_COMM_WORLD"
+def _mvapich(prefix: str) -> Launcher:
+    """MVAPICH2's variables start with MV2, and those of later releases with MVP."""
+    world = f"{prefix}_COMM_WORLD"
+    return Launcher(
+        "MVAPICH",
+        f"{world}_LOCAL_RANK",
+        size_variables=f"{world}_LOCAL_SIZE",
+        unbind=f"{prefix}_ENABLE_AFFINITY=0",
+        world=f"{world}_RANK",
+    )
+
+
 _HYDRA = ("MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 _PALS = ("PALS_LOCAL_SIZE PMI_LOCAL_SIZE", "mpiexec --cpu-bind none")
 _SLURM = Slurm("Slurm", "SLURM_LOCALID", "", "srun --cpu-bind=none", "SLURM_PROCID")
 # Innermost first: a launcher that another one started inherits that one's variables.
 LAUNCHERS = [
     Torchrun("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE", world="RANK"),  # or DeepSpeed
+    Horovod("Horovod", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", world="HOROVOD_RANK"),
+    # Flux is often started by an MPI launcher. Its default gives every task all of the job's
+    # cores, and `cpu-affinity=off` would let the job leave those.
+    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=on", "FLUX_TASK_RANK"),
     OpenMpi(
         "Open MPI",
-        f"{_OMPI}_LOCAL_RANK",
-        f"{_OMPI}_LOCAL_SIZE",
-        "mpirun --bind-to none",
-        f"{_OMPI}_RANK",
+        "OMPI_COMM_WORLD_LOCAL_RANK",
+        size_variables="OMPI_COMM_WORLD_LOCAL_SIZE",
+        unbind="mpirun --bind-to none",
+        world="OMPI_COMM_WORLD_RANK",
     ),
+    _mvapich("MVP"),  # Its mpiexec is Hydra, and sets MPICH's variables too.
+    _mvapich("MV2"),
     IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK PMI_ID"),
     Launcher("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK PMI_ID"),
-    Launcher(
-        "MVAPICH",
-        f"{_MV2}_LOCAL_RANK",
-        f"{_MV2}_LOCAL_SIZE",
-        "MV2_ENABLE_AFFINITY=0",
-        f"{_MV2}_RANK",
-    ),
     Pals("Cray PALS", "PALS_LOCAL_RANKID", *_PALS, "PALS_RANKID"),
     Pals("Cray PALS", "PMI_LOCAL_RANK", *_PALS, "PMI_RANK"),
-    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=off", "FLUX_TASK_RANK"),
     _SLURM,
 ]
 
@@ -209,38 +222,67 @@ def launcher_variables(env: Env) -> dict[str, str]:
 
 
 def read_rank(env: Env, used: Env | None = None) -> Rank | None:
-    """Rank and size, both from one launcher. Any with the variables in `used` is passed over."""
+    """Return the process's rank among those on this machine, with the size from the same launcher.
+
+    A launcher whose variables are those in `used` is passed over. Raises ParseError if the
+    innermost launcher's variables make no sense.
+    """
     ranks = _ranks(env, used or {})
-    first = next(ranks, None)
-    if first and first.size is None and first.launcher and first.launcher.copies_rank:
-        return next((other for other in ranks if other.rank == first.rank), first)
-    return first
+    return _telling_rank(ranks) if ranks else None
+
+
+def _telling_rank(ranks: Sequence[Rank]) -> Rank:
+    """Return the innermost rank that tells this process from its neighbours."""
+    inner, *outer = ranks
+    is_scripts = inner.size is None and inner.launcher is not None and inner.launcher.copies_rank
+    if inner.size is None:  # A script or a plugin may have copied the rank, but not the size.
+        for other in outer:
+            if other.rank == inner.rank and other.size and (other.size > 1 or is_scripts):
+                return other
+    # Each of an outer launcher's ranks may be an inner one's only rank, or be told LOCAL_RANK=0.
+    is_same_everywhere = inner.size == 1 or (is_scripts and inner.rank == 0)
+    is_copy = is_scripts and any(other.rank == inner.rank for other in outer)
+    if is_copy or (is_same_everywhere and any(other.size != 1 for other in outer)):
+        return _telling_rank(outer)
+    return inner
 
 
 def world_rank(env: Env) -> int | None:
-    """The rank in the whole job: the innermost launcher's, or that of one whose rank it copies."""
+    """Return the rank in the whole job, from any launcher that agrees on the local rank."""
     try:
-        ranks = list(_ranks(env, {}))
+        ranks = _ranks(env, {})
     except ParseError:
         return None
-    for me in ranks:
-        is_same = me.rank == ranks[0].rank and ranks[0].size in (None, me.size)
-        for name in me.launcher.world_variables if me.launcher and is_same else ():
-            if re.fullmatch("[0-9]{1,9}", text := env.get(name, "").strip()):
-                return int(text)
+    for other in ranks:
+        local = _telling_rank(ranks)
+        if other.launcher and other.rank == local.rank and other.size in (None, local.size):
+            for name in other.launcher.world_variables:
+                if re.fullmatch("[0-9]{1,9}", text := env.get(name, "").strip()):
+                    return int(text)
     return None
 
 
-def _ranks(env: Env, used: Env) -> Iterator[Rank]:
+def _ranks(env: Env, used: Env) -> list[Rank]:
+    """Return each launcher's rank, innermost first. Only that one has to be readable."""
+    ranks: list[Rank] = []
     for launcher in LAUNCHERS:
         if not launcher.started(env) or launcher.variables(env) == launcher.variables(used):
             continue
-        size, rank = launcher.size(env), _number(env, launcher.rank_variable)
-        if size is not None and rank >= size:
-            raise ParseError(
-                f"{launcher.rank_variable}={rank}, but {launcher.name} started {size} here"
-            )
-        yield Rank(rank, size, launcher)
+        try:
+            ranks.append(_rank_of(launcher, env))
+        except ParseError:
+            if not ranks:
+                raise
+    return ranks
+
+
+def _rank_of(launcher: Launcher, env: Env) -> Rank:
+    size, rank = launcher.size(env), _number(env, launcher.rank_variable)
+    if size is not None and rank >= size:
+        raise ParseError(
+            f"{launcher.rank_variable}={rank}, but {launcher.name} started {size} here"
+        )
+    return Rank(rank, size, launcher)
 
 
 def _number(env: Env, name: str) -> int:

@@ -10,6 +10,7 @@ from topomap.model.arguments import Selector
 from topomap.model.device import Device
 from topomap.model.errors import PlanError, SelectorError
 from topomap.placement.mapping import Gpus, selectors_in
+from topomap.vendors.accelerators import doubt_of_all
 
 
 class Named(NamedTuple):
@@ -32,6 +33,8 @@ def find_named(machine: Machine, request: Request) -> Named:
     runtimes = set(map(runtime_named, selectors)) - {""}
     vendors = [v for v in machine.inventory.vendors if v.runtime in runtimes] if runtimes else []
     doubt = next((v.numbering.doubt for v in vendors if v.numbering.doubt), None)
+    if not request.near:
+        doubt = doubt or doubt_of_accelerators(machine, selectors)
     devices: list[Device] = []
     lost, find = 0, targets if request.near else select
     for selector in selectors:
@@ -42,6 +45,12 @@ def find_named(machine: Machine, request: Request) -> Named:
                 raise
             lost += 1
     return Named(tuple(devices), doubt, lost, _opencl_names(selectors))
+
+
+def doubt_of_accelerators(machine: Machine, selectors: Sequence[Selector]) -> str | None:
+    """Say why dealing these selectors to ranks may give them the wrong accelerators, if it may."""
+    texts = ("".join(each.lower().split()) for each in selectors if isinstance(each, str))
+    return doubt_of_all(machine.env) if "accel:all" in texts else None
 
 
 def _opencl_names(selectors: Sequence[Selector]) -> tuple[str, ...]:

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Unpack
 from topomap.decision.conflicts import openmp_variables
 from topomap.decision.defaults import with_site_defaults
 from topomap.decision.environment import Environment
+from topomap.decision.named import doubt_of_accelerators
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
 from topomap.model.arguments import plain
 from topomap.model.errors import Notices, listing
-from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices
+from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices, selectors_in
 from topomap.placement.memory import with_memory_nodes
 from topomap.placement.options import Options, Policy, with_defaults
 from topomap.placement.planner import Planner, slice_owners, slices_of
@@ -73,6 +74,8 @@ def _plan(machine: Machine, workers: int | None, request: Request) -> Plan:
     options, memory = request.options, request.memory
     named = None if options["devices"] is None else chosen_devices(machine, options)
     warnings = plan_warnings(machine, named)
+    if doubt := doubt_of_accelerators(machine, selectors_in(options["devices"] or ())):
+        warnings.add("numbering-uncertain", doubt)
     result = _place(machine, workers, options, warnings)
     result = Plan(with_priority_reasons(machine, options, result, warnings))
     if memory or options["memory_nodes"] is not None:

@@ -4,8 +4,12 @@ from collections.abc import Mapping
 
 from topomap.decision.conflicts import (
     FRAMEWORKS,
+    OPEN_MPI_UNBOUND,
     OPENMP_PLACES,
     SGLANG_NUMA,
+    TENSORRT_LLM,
+    asks_open_mpi_to_bind,
+    open_mpi_binds_spawned,
     openmp_variables,
 )
 from topomap.decision.layout import has_peers, is_share
@@ -18,14 +22,21 @@ from topomap.model.network import NIC_VARIABLES
 from topomap.placement.mapping import Gpus
 from topomap.placement.planner import describe
 from topomap.placement.values import Placement
+from topomap.vendors import VENDORS
 
 Changes = dict[str, str | None]  # None unsets a variable
 
 NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
-# Unless this is 0, the helper threads of AMD's runtime take every CPU, whatever the mask.
-_ROCR_THREADS = "HSA_OVERRIDE_CPU_AFFINITY_DEBUG"
+_OF_RUNTIMES = tuple(name for vendor in VENDORS for name in vendor.mask_variables)
 # What topomap exported for an earlier placement goes, unless it is set again.
-_PER_PLACEMENT = (*COUNT_NAMES, PYOPENCL_CTX, _ROCR_THREADS, *OPENMP_PLACES, *FRAMEWORKS)
+_PER_PLACEMENT = (
+    *COUNT_NAMES,
+    PYOPENCL_CTX,
+    *_OF_RUNTIMES,
+    *OPENMP_PLACES,
+    *FRAMEWORKS,
+    *OPEN_MPI_UNBOUND,
+)
 _PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
 
 
@@ -68,11 +79,16 @@ def end_following(case: Situation) -> Changes:
 
 def switches_left_on(case: Situation, layout: Layout, placement: Placement) -> list[str]:
     """Of the frameworks that bind their workers unless told not to, those that may go on."""
-    if case.is_followed:  # If the hook cannot load, SGLang's own binding is better than none.
-        return [] if case.request.memory else [SGLANG_NUMA]
     # Around a whole job with several GPUs, it is the framework that places the workers.
     is_one = is_share(case, layout) or not layout.is_launcher or len(placement.devices) == 1
-    return [] if is_one or case.scope.share else [name for name in FRAMEWORKS if FRAMEWORKS[name]]
+    if not (is_one or case.scope.share or case.is_followed):
+        return [name for name in FRAMEWORKS if FRAMEWORKS[name]]
+    left_on = []
+    if case.is_followed and not case.request.memory:
+        left_on.append(SGLANG_NUMA)  # If the hook cannot load, its binding is better than none.
+    if open_mpi_binds_spawned(case.env.users):
+        left_on.append(TENSORRT_LLM)  # Only its clearing would get those workers off one core.
+    return left_on
 
 
 def library_variables(
@@ -82,12 +98,25 @@ def library_variables(
     env = case.env
     left_on = switches_left_on(case, layout, placement)
     wanted = {name: "0" for name in FRAMEWORKS if FRAMEWORKS[name] and name not in left_on}
-    if not layout.is_launcher and not case.is_followed:
-        wanted[_ROCR_THREADS] = "0"
+    if TENSORRT_LLM in wanted and not asks_open_mpi_to_bind(env.users, case.seen.command):
+        wanted |= OPEN_MPI_UNBOUND
+    if case.is_followed or not layout.is_launcher:
+        wanted |= _runtime_variables(case, placement)
     # In a program that is running, topomap only keeps its own earlier values up to date.
     adds = case.seen.before_start or case.request.role == "job"
     values = {k: v for k, v in wanted.items() if k in env.ours or (adds and env.may_set(k))}
     return values | _openmp(case, layout, placement, notices)
+
+
+def _runtime_variables(case: Situation, placement: Placement) -> dict[str, str]:
+    """Return what keeps its GPUs' runtimes within its mask. A worker with none may use any GPU."""
+    gpus = [gpu for gpu in case.machine.gpus if not gpu.withheld]
+    own = [gpu for gpu in gpus if gpu.pci in placement.pci]
+    variables: dict[str, str] = {}
+    for gpu in own or gpus:
+        if vendor := case.machine.inventory.vendor_of(gpu):
+            variables |= vendor.mask_variables
+    return variables
 
 
 def _openmp(

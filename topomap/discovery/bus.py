@@ -1,13 +1,13 @@
 """The PCI bus, with what override files correct in it: devices, the way up from each, and NICs."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from topomap.discovery.hints import Hints
 from topomap.discovery.source import Source
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
+from topomap.model.lazy import cached_property
 from topomap.model.network import Nic, unnamed
 from topomap.model.parts import Link, PciDevice, is_network, nodes_of
 from topomap.model.paths import under_switches, upstream

@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from topomap.discovery.source import Source
 from topomap.model.drivers import Answer, HostSetup
+from topomap.model.lazy import cached_property
 from topomap.vendors import visibility
 
 if TYPE_CHECKING:

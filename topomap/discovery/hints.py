@@ -1,7 +1,6 @@
 """What files say of a machine that its firmware does not: an override file, and NCCL's."""
 
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 from topomap.discovery.source import Source
@@ -9,6 +8,7 @@ from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import FormatError, Notices
+from topomap.model.lazy import cached_property
 
 if TYPE_CHECKING:
     from topomap.discovery.settings import Setting

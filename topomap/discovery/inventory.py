@@ -1,7 +1,7 @@
 """Lists the GPUs and accelerators, and gives each one identity under all its names."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from topomap.discovery.drivers import Drivers
@@ -10,6 +10,7 @@ from topomap.model.address import PciAddress
 from topomap.model.device import Device, Labels, OpenCLName
 from topomap.model.drivers import Match, Slot
 from topomap.model.errors import Notice, Notices, listing, printable
+from topomap.model.lazy import cached_property
 from topomap.model.parts import Nearby, PciDevice, PeerLink, nearby, nodes_of
 from topomap.vendors import VENDORS
 from topomap.vendors.accelerators import CLASSES, MODELS
@@ -56,9 +57,6 @@ class Inventory:
             if hardware.pci_device(address).vendor_id is None and address not in self.owners:
                 files.notices.add("missing-attribute", f"{address} may be a GPU, but has no vendor")
         self.opencl_warnings = Notices()
-
-    def __getstate__(self) -> dict[str, object]:
-        return dict(vars(self))  # Its devices read their labels as they are pickled, and add to it.
 
     @cached_property
     def quick(self) -> Catalog:
@@ -159,7 +157,9 @@ class Inventory:
             extra: dict[Slot, list[Slot]] = {}
             for slot in (slot for slot in candidates if slot not in self._units):
                 extra.setdefault(Slot(slot.address), []).append(slot)
-            order = [part for slot in vendor.numbering.visible for part in extra.get(slot, [slot])]
+            order = [part for slot in vendor.job_devices for part in extra.get(slot, [slot])]
+            unused = set(vendor.numbering.visible).difference(vendor.job_devices)
+            candidates = [slot for slot in candidates if slot not in unused]
         loose = [self._loose(name, match) for name, match in matches.items() if not match.slot]
         return Catalog(
             (*devices.values(), *loose),

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Callable
-from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
 
 import topomap
 from topomap.discovery.bus import Bus
@@ -20,6 +21,7 @@ from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notice, SelectorError, listing, printable, quoted
+from topomap.model.lazy import cached_property
 from topomap.model.parts import Cache, Link, NumaNode, PciDevice, positions
 
 if TYPE_CHECKING:
@@ -177,9 +179,15 @@ class Machine:
     def __repr__(self) -> str:
         return f"<Machine, {'live' if self.is_live else 'recorded'}, CPUs {self.cpus}>"
 
-    def __getstate__(self) -> dict[str, object]:
-        """A copy has all that was read. `paths` holds functions, and is worked out again."""
-        return {name: value for name, value in vars(self).items() if name != "paths"}
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pickling = importlib.import_module("topomap.discovery.pickling")  # It builds on this class.
+        return pickling.unpack, (pickling.pack(self),)
 
     # From here on come the parts that topomap's own modules work with. They are not public.
 

@@ -25,7 +25,8 @@ def record(path: str | os.PathLike[str], machine: Machine | None = None) -> None
     write_file(os.fspath(path), recording(machine or load()))
 
 
-def recording(machine: Machine) -> bytes:
+def recording(machine: Machine, pseudonyms: Pseudonyms | None = None) -> bytes:
+    pseudonyms = pseudonyms or Pseudonyms()
     source = machine.source
     if not isinstance(source.hardware, SysfsHardware):
         raise FormatError(
@@ -36,7 +37,6 @@ def recording(machine: Machine) -> bytes:
         if vendor.units:
             vendor.ask_for_recording()
 
-    pseudonyms = Pseudonyms()
     tree = Snapshot(source.files, pseudonyms).tree
     answers = [
         # A failure's text may hold paths. "No platform" is an answer, not a failure.

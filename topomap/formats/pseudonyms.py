@@ -50,6 +50,9 @@ class Pseudonyms:
     def device_list(self, value: str) -> str:
         """A *_VISIBLE_DEVICES value that picks the same devices. Call it after `text`."""
 
+        if "/" in value and not _GPU_ID.search(value):  # A folder may be named after a user.
+            return f"/folder{self._number(value)}"
+
         def replace(match: re.Match[str]) -> str:
             digits = match[2].replace("-", "").lower()
             fits = [fake for real, fake in self._gpu_ids.items() if real.startswith(digits)]
@@ -61,3 +64,13 @@ class Pseudonyms:
         return ",".join(
             _GPU_ID.sub(replace, e) if _GPU_ID.search(e) else self.text(e) for e in entries
         )
+
+
+class RealNames(Pseudonyms):
+    """Replaces nothing. This is for a copy of a file that the user already has."""
+
+    def text(self, text: str) -> str:
+        return text
+
+    def device_list(self, value: str) -> str:
+        return value

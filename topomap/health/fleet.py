@@ -70,11 +70,15 @@ def diff(
             sorts.setdefault(sort, Groups()).add(result, [number])
         if progress:
             progress(number + 1, len(subjects))
+    found = [each for sort in sorts.values() for each in sort.found]
+    if any(one.kinds for one, _ in found):  # Machines without PCI devices would be like any other.
+        cause = "cannot check it against the others, since it recorded no PCI device"
+        blind = sorted(number for one, members in found if not one.kinds for number in members)
+        unreadable += [Unreadable(names[number], cause) for number in blind]
+        found = [(one, members) for one, members in found if one.kinds]
     # A machine that recorded less may be like several groups, and joins the largest.
     joined = Groups()
-    for one, members in sorted(
-        (each for sort in sorts.values() for each in sort.found), key=_order
-    ):
+    for one, members in sorted(found, key=_order):
         joined.add(one, members)
     groups = sorted(joined.found, key=_order)
     return Diff(

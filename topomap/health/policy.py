@@ -60,6 +60,10 @@ def _differences(
         f"{fact} ({listing([card(a).name for a in addresses], 3)})" if addresses else fact
         for fact, addresses in not_compared(norm, found).items()
     ]
+    if not norm.kinds:
+        yield Unchecked(
+            "unexpected", "cannot check the cards, since the good recording has no PCI device"
+        )
     if lacking:
         yield Unchecked("unexpected", f"only the good recording shows {listing(lacking, 12)}")
 

@@ -36,6 +36,8 @@ class CpuSet(Set[int]):
             self._bits = _parse_list(cpus)
         elif isinstance(cpus, CpuSet):
             self._bits = cpus._bits
+        elif isinstance(cpus, bytes | bytearray):  # Each byte would be taken for a CPU's number.
+            raise ParseError(f"a CPU list is text, and not bytes: decode {cpus[:60]!r} first")
         else:
             bits = 0
             for cpu in cpus:
@@ -192,6 +194,8 @@ def _of(bits: int) -> CpuSet:
 
 
 def _checked(cpu: int) -> int:
+    if not hasattr(cpu, "__index__"):
+        raise ParseError(f"a CPU is a whole number, and not {cpu!r}")
     if not 0 <= cpu < CPU_LIMIT:
         raise ParseError(f"CPU {cpu} is out of range: the limit is {CPU_LIMIT - 1}")
     return int(cpu)

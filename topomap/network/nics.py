@@ -3,13 +3,14 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
+from topomap.model.lazy import cached_property
 from topomap.model.network import HPC, Nic
 from topomap.model.parts import PciDevice, nodes_of
 from topomap.model.paths import PATH_KINDS

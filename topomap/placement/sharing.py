@@ -6,12 +6,12 @@ So the thread that feeds a GPU always has a core to go to, however busy the neig
 """
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
+from topomap.model.lazy import cached_property
 from topomap.placement.mapping import Gpus
 
 _SMALLEST_SLICE_WITH_A_HOME = 4  # cores

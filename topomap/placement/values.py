@@ -1,6 +1,6 @@
 """What comes out of a plan."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import topomap
 from topomap.discovery.machine import Machine
@@ -62,5 +62,12 @@ class Plan(tuple[Placement, ...]):
         """For notebooks."""
         return str(topomap.svg(self))
 
-    def __reduce__(self) -> tuple[type, tuple[list[Placement]]]:
-        return tuple, (list(self),)  # the machine stays behind
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    def __getstate__(self) -> dict[str, object]:
+        """A pickled plan leaves its machine behind."""
+        return {"warnings": self.warnings, "env": self.env}

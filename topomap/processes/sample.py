@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import shlex
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -156,9 +157,15 @@ def _add(account: _Account, before: _Counters, after: _Counters) -> None:
 
 
 def explain(
-    processes: Sequence[Process], loads: Mapping[int, Load], busy: Mapping[int, float] = {}
+    processes: Sequence[Process],
+    loads: Mapping[int, Load],
+    busy: Mapping[int, float] = {},
+    pin_flags: Sequence[str] = (),
 ) -> list[Cause]:
-    """Each worker counts together with its loaders. `busy` is as `sample` gives it."""
+    """Each worker counts together with its loaders. `busy` is as `sample` gives it.
+
+    `pin_flags` tell `topomap pin` what the user has told `ps` of the machine and the GPU.
+    """
     causes = []
     throttled = {
         p.pid: share for p in processes if (share := loads[p.pid].throttled or 0) >= _THROTTLED
@@ -195,13 +202,24 @@ def explain(
         causes.append(Cause("too-few-cores", tuple(starved), evidence, fix))
     if far := [process.pid for process in processes if process.is_far]:
         evidence = f"Far from its GPU: {_named(far)} may run, or keep memory, on other nodes."
-        parents = [p.ppid for p in processes if p.is_far and not p.worker]
-        is_one_job = len(parents) > 1 and len(set(parents)) == 1 and parents[0] != 1
-        server = parents[0] if is_one_job else None
-        command = f"topomap pin {server or far[0]} --children --migrate"
-        fix = f"Run `{command}`, or start it with `topomap run`."
+        commands = [f"`{command}`" for command in _pin_commands(processes, pin_flags)]
+        fix = f"Run {listing(commands, len(commands))}, or start it with `topomap run`."
         causes.append(Cause("far", tuple(far), evidence, fix))
     return causes or [_nothing(processes, loads)]
+
+
+def _pin_commands(processes: Sequence[Process], flags: Sequence[str]) -> list[str]:
+    """Return the commands that move every far process, each by way of its worker."""
+    workers = list(dict.fromkeys(p.worker or p.pid for p in processes if p.is_far))
+    parents = {p.ppid for p in processes if p.pid in workers}
+    listed = {process.pid for process in processes}
+    # A parent's cores are divided among its workers. Any other parent may be the user's own shell.
+    if len(workers) > 1 and len(parents) == 1 and parents <= listed and "--near" not in flags:
+        workers = [pid for pid in listed if pid in parents]
+    return [
+        shlex.join(["topomap", "pin", str(pid), *flags, "--children", "--migrate"])
+        for pid in workers
+    ]
 
 
 def _taken_by_others(

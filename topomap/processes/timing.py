@@ -2,26 +2,28 @@
 
 import codecs
 import contextlib
+import math
 import os
 import re
 import signal
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from topomap.binding.apply import change_environment
 from topomap.binding.launch import CannotRun, become
-from topomap.binding.supervisor import AFTER_FAILURE, supervise
+from topomap.binding.supervisor import GRACE
+from topomap.binding.workers import ENDING, Workers
+from topomap.processes.metric import Match, last_match
 
 _CHUNK = 1 << 16  # bytes read at once, and characters of one line that are kept
-_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
-_REST = re.compile(r"[0-9]*(,[0-9]{3}(?![0-9]))*(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _TAIL, _TAIL_LINES = 4000, 20
 
 
 class Run(NamedTuple):
     status: int
     seconds: float
-    metric: str | None  # the last match
+    metric: Match | None  # the last match
     tail: list[str]  # the last lines of its output
 
 
@@ -30,8 +32,9 @@ def run_once(
 ) -> Run:
     """Nothing that the command starts is left running, even after Ctrl-C."""
     (output, to_output), (clock, to_clock) = os.pipe(), os.pipe()
+    trial_pid = os.getpid()
     if not (pid := os.fork()):  # A supervisor changes its process's signals, so it gets its own.
-        _supervise(path, command, env, to_output, to_clock)
+        _supervise(path, command, env, to_output, to_clock, trial_pid)
     os.close(to_output)
     os.close(to_clock)
     reader = _Reader(metric)
@@ -48,15 +51,20 @@ def run_once(
         finally:
             with contextlib.suppress(ChildProcessError):  # The caller ignores SIGCHLD.
                 os.waitpid(pid, 0)
-        # A supervisor whose command died of Ctrl-C dies of it too, and gives no status.
+        # A supervisor that was killed gives no status.
         took, _, status = report.read().partition(b" ")
     reader.feed(b"\n")
     lines = [line for line in reader.tail.split("\n") if line.strip()][-_TAIL_LINES:]
-    return Run(int(status or 128 + signal.SIGINT), float(took or 0), reader.last, lines)
+    return Run(int(status or 128 + signal.SIGKILL), float(took or 0), reader.last, lines)
 
 
 def _supervise(
-    path: str, command: Sequence[str], env: Mapping[str, str | None], output: int, clock: int
+    path: str,
+    command: Sequence[str],
+    env: Mapping[str, str | None],
+    output: int,
+    clock: int,
+    trial_pid: int,
 ) -> NoReturn:
     def start() -> int:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Every run must get the same input.
@@ -70,10 +78,29 @@ def _supervise(
 
     try:
         change_environment(env)
-        status = supervise([start], AFTER_FAILURE, lambda took: os.write(clock, b"%f" % took))
-        os.write(clock, b" %d" % status)
+        seconds, status = _run_and_clean_up(start, trial_pid)
+        os.write(clock, b"%f %d" % (seconds, status))
     finally:
         os._exit(0)
+
+
+def _run_and_clean_up(start: Callable[[], int], trial_pid: int) -> tuple[float, int]:
+    """Return the command's seconds and status. It is killed if the trial ends first."""
+    workers = Workers()
+    workers.wake_when_parent_ends()
+    deadline = math.inf
+    try:
+        started = time.perf_counter()
+        workers.start(start)
+        while workers.running and os.getppid() == trial_pid and time.monotonic() < deadline:
+            for received in workers.wait():
+                workers.forward(received)
+                if received.si_signo in ENDING:
+                    deadline = min(deadline, time.monotonic() + GRACE)
+        status = 128 + signal.SIGKILL if workers.running else workers.status
+        return time.perf_counter() - started, status
+    finally:
+        workers.kill_all()
 
 
 class _Reader:
@@ -82,7 +109,7 @@ class _Reader:
     def __init__(self, metric: re.Pattern[str] | None) -> None:
         self._metric, self._line, self.tail = metric, "", ""
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        self.last: str | None = None
+        self.last: Match | None = None
 
     def feed(self, chunk: bytes) -> None:
         text = self._decode(chunk).replace("\r", "\n")  # A progress bar ends its lines with \r.
@@ -92,13 +119,6 @@ class _Reader:
         *lines, rest = (self._line + text).split("\n")
         self._line = rest[-_CHUNK:]
         for line in reversed(lines):
-            if matches := list(self._metric.finditer(_COLOUR.sub("", line))):
-                self.last = _number_at(matches[-1])
+            if match := last_match(self._metric, line):
+                self.last = match
                 return
-
-
-def _number_at(match: re.Match[str]) -> str:
-    """The first group that took part, with the rest of the number if the pattern ends within it."""
-    group = next((n for n, text in enumerate(match.groups(), 1) if text is not None), 0)
-    rest = _REST.match(match.string, match.end()) if match.end(group) == match.end() else None
-    return match[group] + (rest[0] if rest and match[group][-1:].isdigit() else "")

@@ -1,7 +1,6 @@
 """`trial`: runs a command with and without pinning, in turn, and says whether pinning helped."""
 
 import json
-import math
 import os
 import re
 import shlex
@@ -9,7 +8,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from topomap.binding.launch import find_program
@@ -17,11 +16,13 @@ from topomap.binding.log import LOG
 from topomap.decision.defaults import VARIABLE, read_defaults
 from topomap.model.arguments import plain
 from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
+from topomap.processes.metric import Reading, read_number
 from topomap.processes.paired import Comparison, order
 from topomap.processes.timing import Run, run_once
 from topomap.processes.verdict import Arm, Logged, Results, conclusion, trial_warnings
 
 _MOST_ROUNDS = 1000
+_ASSIGNMENT = r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)"
 
 
 class Trial(NamedTuple):
@@ -55,13 +56,15 @@ def trial(
 
     metric           a pattern whose last match in the output counts, in place of the wall time
     lower_is_better  the metric is a time, or the like
-    tries            options such as "--no-smt", each for a further arm
+    tries            further arms: pinned with options such as "--no-smt", or unpinned with
+                     variables such as "OMP_NUM_THREADS=4"
     progress         is called with a line of text before the first run, and after each
     """
     words, rounds = _words(command), plain(rounds)
     _check(words, rounds, metric, lower_is_better)
-    names = ["unpinned", "pinned", *_tries([tries] if isinstance(tries, str) else tries)]
-    results = [Results(name, [], set()) for name in names]
+    arms = _arms([tries] if isinstance(tries, str) else tries)
+    names = list(arms)
+    results = [Results(name, arm.is_pinned, [], set()) for name, arm in arms.items()]
     runner = _Runner(words, _pattern(metric), 1 + rounds * len(names), progress or (lambda _: None))
     runner.say(
         f"{runner.total} runs: a warm-up, then {rounds} rounds of {len(names)} arms. "
@@ -69,9 +72,9 @@ def trial(
     )
     warm_up, interrupted = None, False
     try:
-        warm_up = runner.run("pinned", "warm-up")[0]
+        warm_up = runner.run(arms["pinned"], "warm-up")[0]
         for number in range(rounds):
-            runs = {n: runner.run(names[n], names[n]) for n in order(len(names), number)}
+            runs = {n: runner.run(arms[names[n]], names[n]) for n in order(len(names), number)}
             for arm, (value, logged) in runs.items():
                 results[arm].values.append(value)
                 results[arm].logged.update(logged)
@@ -82,9 +85,9 @@ def trial(
     def compare(arm: Results, base: Results) -> Comparison:
         return Comparison.of(arm.values, base.values, lower, len(names) - 1)
 
-    arms = (_arm(each, compare(each, results[0]) if n else None) for n, each in enumerate(results))
+    rows = (_arm(each, compare(each, results[0]) if n else None) for n, each in enumerate(results))
     warnings = tuple(trial_warnings(results, warm_up))
-    return Trial(tuple(arms), conclusion(results, compare), warnings, interrupted)
+    return Trial(tuple(rows), conclusion(results, compare), warnings, interrupted)
 
 
 def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -112,18 +115,44 @@ def _pattern(metric: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
         raise ParseError(f"the metric {quoted(str(metric))} is no pattern: {error}") from None
 
 
-def _tries(tries: Sequence[str]) -> list[str]:
-    """The names of their arms. A fault is an error now, and not a warning in every run."""
-    for text in tries:
-        defaults, faults = read_defaults(text)
-        if faults or not defaults:
-            cause = faults[0] if faults else "it has no option"
-            raise ParseError(f"--try {quoted(text)} cannot go into {VARIABLE}: {cause}")
-    return list(dict.fromkeys(text.strip() for text in tries))
+class _Setting(NamedTuple):
+    """How an arm runs the command."""
+
+    is_pinned: bool
+    options: str = ""  # added to TOPOMAP_OPTIONS
+    variables: Mapping[str, str] = {}
+
+
+def _arms(tries: Sequence[str]) -> dict[str, _Setting]:
+    """Return every arm by its name. A fault is an error now, and not a warning in every run."""
+    arms = {"unpinned": _Setting(is_pinned=False), "pinned": _Setting(is_pinned=True)}
+    for text in map(str.strip, tries):
+        arms[text] = _with_variables(text) if re.match(_ASSIGNMENT, text) else _with_options(text)
+    return arms
+
+
+def _with_options(text: str) -> _Setting:
+    defaults, faults = read_defaults(text)
+    if faults or not defaults:
+        cause = faults[0] if faults else "it has no option"
+        raise ParseError(f"--try {quoted(text)} cannot go into {VARIABLE}: {cause}")
+    return _Setting(is_pinned=True, options=text)
+
+
+def _with_variables(text: str) -> _Setting:
+    variables = {}
+    for word in _words(text):
+        if not (assignment := re.fullmatch(_ASSIGNMENT, word)):
+            raise ParseError(
+                f"--try {quoted(text)} sets variables, for an unpinned arm, so it cannot also "
+                f"have {quoted(word)}"
+            )
+        variables[assignment[1]] = assignment[2]
+    return _Setting(is_pinned=False, variables=variables)
 
 
 def _arm(results: Results, comparison: Comparison | None) -> Arm:
-    name, values, logged = results
+    name, _, values, logged = results
     # A followed job's own line says nothing of its workers.
     workers = [each for each in logged if not each.is_job] or logged
     cpus = tuple(sorted({each.cpus for each in workers}, key=lambda cpus: cpus.first))
@@ -145,14 +174,15 @@ class _Runner:
     ) -> None:
         self._path, self._command, self._metric = find_program(command[0]), command, metric
         self.total, self.say, self._took = total, say, list[float]()
+        self._first: Reading | None = None
 
-    def run(self, arm: str, label: str) -> tuple[float, set[Logged]]:
+    def run(self, arm: _Setting, label: str) -> tuple[float, set[Logged]]:
         number, start = len(self._took) + 1, time.monotonic()
-        tried = "" if arm in ("unpinned", "pinned") else arm
         with tempfile.TemporaryDirectory(prefix="topomap-trial-") as folder:
             env = {
-                "TOPOMAP_DISABLE": "1" if arm == "unpinned" else None,
-                VARIABLE: f"{os.environ.get(VARIABLE, '')} {tried}".strip() or None,
+                "TOPOMAP_DISABLE": None if arm.is_pinned else "1",
+                VARIABLE: f"{os.environ.get(VARIABLE, '')} {arm.options}".strip() or None,
+                **arm.variables,
                 LOG: os.path.join(folder, "log"),
                 "TOPOMAP_TRIAL_RUN": str(number),
             }
@@ -174,19 +204,20 @@ class _Runner:
             return run.seconds
         if run.metric is None:
             raise RunFailed(f"{which} printed no match of {quoted(self._metric.pattern)}", run.tail)
-        text = run.metric.strip().rstrip(".,")  # It may end a sentence.
-        # Commas are between thousands for certain only beside a point, or another comma.
-        is_grouped = re.fullmatch(r"\d{1,3}(,\d{3})+(\.\d+|,\d{3})", text)
         try:
-            value = float(text.replace(",", "") if is_grouped else text)
-        except ValueError:
-            value = math.nan
-        if not 0 < value < math.inf:
-            cause = "is not a number above 0, such as 1234.5; put parentheses around just that"
-            if re.fullmatch(r"\d+,\d+", text):
-                cause = "is not a number for certain: its comma may mark thousands or decimals"
-            raise RunFailed(f"in {which}, the metric {quoted(run.metric)} {cause}", run.tail)
-        return value
+            reading = read_number(run.metric)
+        except ParseError as error:
+            raise RunFailed(
+                f"in {which}, {error}. The line is {run.metric.excerpt}", run.tail
+            ) from None
+        first = self._first = self._first or reading
+        if reading.unit != first.unit:
+            raise RunFailed(
+                f"in {which}, the metric has another unit than in the warm-up: {reading.excerpt}, "
+                f"against {first.excerpt}",
+                run.tail,
+            )
+        return reading.value
 
 
 def _read_log(path: str) -> set[Logged]:

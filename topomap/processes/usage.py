@@ -1,7 +1,7 @@
 """Which GPUs a process uses."""
 
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 from topomap.decision.state import FOLLOW, PLACEMENT, read_state
@@ -10,6 +10,7 @@ from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress, as_address
 from topomap.model.device import Device
 from topomap.model.errors import Notices
+from topomap.model.lazy import cached_property
 from topomap.sysfs.process import (
     has_hosts_pids,
     initial_environment,

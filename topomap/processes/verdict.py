@@ -47,38 +47,54 @@ class Logged(NamedTuple):
 
 class Results(NamedTuple):
     name: str
+    is_pinned: bool
     values: list[float]
     logged: set[Logged]
 
 
-def conclusion(
-    results: Sequence[Results], compare: Callable[[Results, Results], Comparison]
-) -> str:
-    unpinned, pinned, *tried = results
+Compare = Callable[[Results, Results], Comparison]  # an arm, against a baseline
+
+
+def conclusion(results: Sequence[Results], compare: Compare) -> str:
+    """Say what to do with the job. `results` start with the arms `unpinned` and `pinned`."""
+    unpinned, pinned, *_ = results
     if len(unpinned.values) < 2:
         return "Too few rounds were finished to tell anything."
-    gains = {arm.name: compare(arm, unpinned) for arm in (pinned, *tried)}
-    faster = [arm for arm in (pinned, *tried) if gains[arm.name].verdict == "faster"]
-    # Further options must change the placement and, if plain pinning helps, help beyond that.
-    faster = [
-        arm
-        for arm in faster
-        if arm is pinned
-        or not (
-            _are_alike(arm, pinned)
-            or (pinned in faster and compare(arm, pinned).verdict != "faster")
-        )
-    ]
-    if faster:
-        best = max(faster, key=lambda arm: gains[arm.name].speedup)
-        low, high = gains[best.name].interval or (0, 0)
-        gain = f"{gains[best.name].speedup:.2f} times as fast as unpinned ({low:.2f} to {high:.2f})"
-        if high < 1.01:
-            return "Pinning made this job less than 1% faster."
-        if _are_alike(best, unpinned):
-            return f"{best.name} ran {gain}, but the log shows no difference in their placement."
-        how = "as the command does now" if best is pinned else f"and add {best.name}"
-        return f"Pin this job, {how}: it ran {gain}."
+    gains = {arm.name: compare(arm, unpinned) for arm in results[1:]}
+    faster = [arm for arm in results[1:] if gains[arm.name].verdict == "faster"]
+    faster.sort(key=lambda arm: gains[arm.name].speedup, reverse=True)
+
+    def earns_its_options(arm: Results) -> bool:
+        """Options must change the placement and, if plain pinning helps, help beyond that."""
+        beats_plain = pinned not in faster or compare(arm, pinned).verdict == "faster"
+        return arm is pinned or (beats_plain and not _are_alike(arm, pinned))
+
+    best = next((arm for arm in faster if arm.is_pinned and earns_its_options(arm)), None)
+    rival = next((arm for arm in faster if not arm.is_pinned), None)
+    if rival and not (best and compare(best, rival).verdict == "faster"):
+        gain = _times_as_fast(gains[rival.name], "without that")
+        return f"Set {rival.name}: it ran {gain}, and pinning was not shown to do better."
+    if not best:
+        pinned_gains = {arm.name: gains[arm.name] for arm in results if arm.is_pinned}
+        return _no_gain(pinned_gains)
+    if (gains[best.name].interval or (0, 0))[1] < 1.01:
+        return "Pinning made this job less than 1% faster."
+    gain = _times_as_fast(gains[best.name], "unpinned")
+    if _are_alike(best, unpinned):
+        return f"{best.name} ran {gain}, but the log shows no difference in their placement."
+    if rival:
+        gain += f", and {_times_as_fast(compare(best, rival), f'with {rival.name}')}"
+    how = "as the command does now" if best is pinned else f"and add {best.name}"
+    return f"Pin this job, {how}: it ran {gain}."
+
+
+def _times_as_fast(gain: Comparison, baseline: str) -> str:
+    low, high = gain.interval or (0, 0)
+    return f"{gain.speedup:.2f} times as fast as {baseline} ({low:.2f} to {high:.2f})"
+
+
+def _no_gain(gains: Mapping[str, Comparison]) -> str:
+    """The conclusion where no pinned arm is to be recommended."""
     if not (unclear := [each for each in gains.values() if each.verdict != "slower"]):
         return "Run this job unpinned: every pinned arm was slower."
     ends = [end for each in unclear for end in each.interval or ()]
@@ -99,10 +115,12 @@ def conclusion(
 def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterator[Notice]:
     if not results[0].values:
         return
-    if cause := _why_unbound(results[1:]):
+    if cause := _why_unbound([arm for arm in results if arm.is_pinned]):
         yield Notice("nothing-bound", f"the log shows that nothing was bound: {cause}")
     else:
-        groups = (tuple(b.name for b in results if _are_alike(a, b)) for a in results)
+        # The log does not show what most variables do, so the arms that set one are left out.
+        placed = [arm for arm in results if arm.is_pinned or arm is results[0]]
+        groups = (tuple(b.name for b in placed if _are_alike(a, b)) for a in placed)
         for names in dict.fromkeys(names for names in groups if len(names) > 1):
             yield Notice(
                 "arms-alike",

@@ -3,12 +3,13 @@
 import errno
 import re
 from collections.abc import Callable, Collection, Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING
 
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.hardware import Cgroup
+from topomap.model.lazy import cached_property
 from topomap.model.parts import Cache, KernelName, Link, NumaNode, PciDevice, l2_groups
 from topomap.sysfs import cgroup, cpus, names, numa, pci
 from topomap.sysfs.files import Files

@@ -131,9 +131,6 @@ class Folder(_OnDisk):
         super().__init__(os.path.abspath(root))
         self._open_inside = opener(self._root)
 
-    def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_open_inside": None}  # A copy must not use, or close, its descriptor.
-
     def _open(self, path: str) -> int:
         if self._open_inside and not self.unreadable:
             try:

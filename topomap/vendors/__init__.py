@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from topomap.sysfs.files import Files
+from topomap.vendors.accelerators import SELECTING_VARIABLES
 from topomap.vendors.amd import Amd
 from topomap.vendors.base import Vendor
 from topomap.vendors.intel import Intel
@@ -18,7 +19,8 @@ def vendor_with_id(pci_id: int | None) -> type[Vendor] | None:
 
 def visibility_variables() -> list[str]:
     """The names of the variables that choose and order GPUs."""
-    return [name for vendor in VENDORS for name in (*vendor.device_lists, *vendor.other_variables)]
+    names = [name for vendor in VENDORS for name in (*vendor.device_lists, *vendor.other_variables)]
+    return [*names, *SELECTING_VARIABLES]
 
 
 def visibility(env: Mapping[str, str]) -> dict[str, str]:

@@ -3,7 +3,6 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 from topomap.model.address import PciAddress
@@ -11,6 +10,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices
 from topomap.model.hardware import Hardware, HwlocGpus, OsDevice
+from topomap.model.lazy import cached_property
 from topomap.model.parts import PciDevice, PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files
@@ -58,6 +58,7 @@ class Vendor(ABC):
     runtime: ClassVar[str]  # the prefix of its selectors: "cuda", for cuda:0
     device_lists: ClassVar[tuple[str, ...]]  # the variables that list its runtime's devices
     other_variables: ClassVar[tuple[str, ...]] = ()  # others that bear on its numbers
+    mask_variables: ClassVar[Mapping[str, str]] = {}  # They keep its runtime within the mask.
 
     torch_type: ClassVar[str | None] = None  # what a torch.device calls its GPUs
     opencl_library: ClassVar[str | None] = None
@@ -190,6 +191,15 @@ class Vendor(ABC):
     def is_integrated(self, address: PciAddress) -> bool:
         """Whether a GPU is known to be part of the processor."""
         return False
+
+    @property
+    def job_devices(self) -> Sequence[Slot]:
+        """The visible devices that jobs use by default, as PyTorch lists and numbers them.
+
+        Integrated GPUs count only where there is no other.
+        """
+        visible = self.numbering.visible
+        return [slot for slot in visible if not self.is_integrated(slot.address)] or visible
 
     def left_out(self) -> Iterable[PciDevice]:
         """The GPUs that have the kernel's driver, but that its compute part has passed over."""

@@ -7,7 +7,6 @@ device, and the mask's entries are CARD or CARD.TILE.
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from topomap.model.address import PciAddress
@@ -15,6 +14,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices, quoted
 from topomap.model.hardware import HWLOC_COPROCESSOR, OsDevice
+from topomap.model.lazy import cached_property
 from topomap.model.parts import PciDevice
 from topomap.sysfs.pci import PCI
 from topomap.vendors.base import Isolation, Vendor

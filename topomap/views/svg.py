@@ -45,6 +45,8 @@ class Picture(str):
 def svg(subject: Machine | Plan) -> Picture:
     """A self-contained picture of a machine, or of a plan with a colour for each worker."""
     if isinstance(subject, Plan):
+        if not hasattr(subject, "machine"):
+            raise TypeError("svg cannot draw a plan that was pickled, since that has no machine")
         return _Painter(subject.machine, subject).picture()
     if not isinstance(subject, Machine):
         raise TypeError(f"svg takes a machine or a whole plan, not {type(subject).__name__}")

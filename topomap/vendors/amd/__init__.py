@@ -6,7 +6,6 @@ ROCR_VISIBLE_DEVICES filters first. HIP's variables and OpenCL's each count with
 import errno
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from topomap.model.address import PciAddress
@@ -14,6 +13,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU, OsDevice
+from topomap.model.lazy import cached_property
 from topomap.model.parts import PciDevice, PeerLink
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files, natural
@@ -38,6 +38,8 @@ class Amd(Vendor):
     name, pci_id, runtime = "AMD", 0x1002, "hip"
     torch_type, nccl_attribute = "cuda", "gcn"
     device_lists, other_variables = (_ROCR, _HIP, _CUDA), (_OPENCL,)
+    # Otherwise the runtime's helper threads take every CPU.
+    mask_variables: ClassVar[Mapping[str, str]] = {"HSA_OVERRIDE_CPU_AFFINITY_DEBUG": "0"}
     opencl_library, opencl_query = "libamdocl64.so", "amd"
     opencl_platform = "AMD Accelerated Parallel Processing"
     opencl_package = "ROCm's OpenCL runtime, or Mesa's rusticl"

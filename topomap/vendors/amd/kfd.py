@@ -3,10 +3,10 @@
 import errno
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property
 
 from topomap.model.address import PciAddress
 from topomap.model.drivers import Driver, Slot, Unit
+from topomap.model.lazy import cached_property
 from topomap.model.parts import PeerLink
 from topomap.sysfs.files import Files, natural
 

@@ -1,7 +1,6 @@
 """NVIDIA's GPUs, and CUDA."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import ClassVar
 
 from topomap.model.address import PciAddress, as_address
@@ -9,6 +8,7 @@ from topomap.model.device import Device
 from topomap.model.drivers import Answer, Driver, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices, quoted
 from topomap.model.hardware import HWLOC_COPROCESSOR, HWLOC_GPU, OsDevice
+from topomap.model.lazy import cached_property
 from topomap.model.parts import PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.vendors.base import GpuUser, Isolation, Vendor
@@ -16,12 +16,14 @@ from topomap.vendors.lists import Filtered, entry_for, joined
 from topomap.vendors.nvidia import cuda, procfs
 
 _VISIBLE, _ORDER = "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
+# CUDA looks for an MPS daemon in the folder that this variable names, or else at this socket.
+_MPS_FOLDER, _MPS_SOCKET = "CUDA_MPS_PIPE_DIRECTORY", "tmp/nvidia-mps/control"
 
 
 class Nvidia(Vendor):
     name, pci_id, runtime = "NVIDIA", 0x10DE, "cuda"
     torch_type, nccl_attribute = "cuda", "sm"
-    device_lists, other_variables = (_VISIBLE,), (_ORDER,)
+    device_lists, other_variables = (_VISIBLE,), (_ORDER, _MPS_FOLDER)
     opencl_library, opencl_query = "libnvidia-opencl.so.1", "nv"
     opencl_platform = "NVIDIA CUDA"
     opencl_package = "the OpenCL part of NVIDIA's driver (in a container, its compute capability)"
@@ -37,7 +39,12 @@ class Nvidia(Vendor):
     recorded_lines: ClassVar[Mapping[str, str]] = {
         f"{procfs.GPUS}/*/information": r"(Model|GPU UUID|Bus Location|Device Minor|GPU Excluded)\s*:"  # noqa: E501
     }
-    recorded_folders = (procfs.GPUS, f"{procfs.GPUS}/*", f"{procfs.CAPABILITIES}/gpu#/mig/gi#/ci#")
+    recorded_folders = (
+        procfs.GPUS,
+        f"{procfs.GPUS}/*",
+        f"{procfs.CAPABILITIES}/gpu#/mig/gi#/ci#",
+        _MPS_SOCKET,
+    )
     memory_nodes = staticmethod(procfs.read_memory_nodes)
     _asked_cuda = False  # because sysfs could not say what an index means
 
@@ -112,6 +119,8 @@ class Nvidia(Vendor):
         instances = [unit for unit in self.usable(units) if unit.slot.partition is not None]
         result = cuda.read_visible(value, gpus, instances)
         guess = Numbering(units, result.slots, limit)
+        if self._may_use_mps and value != "" and not instances:
+            return self._ask_cuda(guess, "an MPS daemon may renumber or split the GPUs")
         if cause := self._why_sysfs_cannot_say(result, gpus, instances):
             named = not result.bad_entry and set(result.units) <= set(instances)
             if value is None and instances and all(unit.uuid for unit in instances):
@@ -128,6 +137,10 @@ class Nvidia(Vendor):
                 return self._ask_cuda(guess, cause, f"; set {_ORDER}=PCI_BUS_ID")
             result = cuda.read_visible(value, fastest, [])
         return Numbering(units, result.slots, limit, result.warnings(_VISIBLE))
+
+    @property
+    def _may_use_mps(self) -> bool:
+        return bool(self.env.get(_MPS_FOLDER)) or self.evidence.files.exists(_MPS_SOCKET)
 
     def _has_gpus_off_the_bus(self) -> bool:
         """gVisor and WSL pass GPUs through without a PCI bus."""
@@ -179,7 +192,10 @@ class Nvidia(Vendor):
             return None  # the user's list may not include the GPU that we take it to
         uuids = {unit.slot: unit.uuid for unit in numbering.units}
         for slot in slots:
-            if (self._asked_cuda or slot not in numbering.visible) and (uuid := uuids.get(slot)):
+            # The parts into which MPS splits a GPU can be named only by their numbers.
+            is_mps_part = slot.partition is not None and slot not in {u.slot for u in self.units}
+            by_uuid = self._asked_cuda and not (is_mps_part and self._may_use_mps)
+            if (by_uuid or slot not in numbering.visible) and (uuid := uuids.get(slot)):
                 entries.append(uuid)
             elif numbering.doubt or slot not in numbering.visible:
                 return None

@@ -1,6 +1,7 @@
 """CUDA's numbers: CUDA_VISIBLE_DEVICES as measured on driver 580, and what the libraries add."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 
 from topomap.model.address import as_address
@@ -65,13 +66,21 @@ def as_cuda_lists(units: Sequence[Unit], cuda: Answer) -> tuple[list[Unit], list
     """The units, with any that only CUDA knows of, and the visible ones in CUDA's order."""
     units, visible = list(units), []
     by_uuid = {(unit.slot.address, (unit.uuid or "")[4:].lower()): unit for unit in reversed(units)}
+    listed = Counter(as_address(device["pci"]) for device in cuda.data)
+    with_mig = {unit.slot.address for unit in units if unit.slot.partition is not None}
     for device in cuda.data:
         if not (address := as_address(device["pci"])):
             continue
-        if device["uuid"] and (known := by_uuid.get((address, device["uuid"]))):
+        known = by_uuid.get((address, device["uuid"])) if device["uuid"] else None
+        # An MPS daemon can show one GPU as several devices, which may have its UUID.
+        if known and (listed[address] == 1 or address in with_mig):
             visible.append(known.slot)
             continue
         here = [unit for unit in units if unit.slot.address == address]
+        if known:
+            units.append(Unit(Slot(address, len(here) - 1), known.uuid))
+            visible.append(units[-1].slot)
+            continue
         unit = next((u for u in here if (u.uuid or "")[4:].lower() == device["uuid"]), None)
         if not here:
             units.append(unit := Unit(Slot(address), f"GPU-{device['uuid']}"))
