@@ -27,10 +27,10 @@ from typing import NamedTuple
 import psutil
 
 import topomap
-from topomap.processes.paired import Comparison, order
 from topomap.sysfs.cgroup import read_hierarchies
 from topomap.sysfs.files import Files
 from topomap.sysfs.tree import LiveRoot
+from topomap.trials.paired import Comparison, order
 
 RUN = [sys.executable, "-m", "topomap", "run"]
 PROGRAM = str(Path(__file__).with_name("benchmark-jobs.py"))

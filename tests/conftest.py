@@ -8,7 +8,7 @@ import pytest
 
 from tests.helpers import ROOT, shell
 from topomap.cli.main import main
-from topomap.decision.launchers import rank_variables
+from topomap.environ.launchers import rank_variables
 from topomap.vendors import visibility_variables
 
 

@@ -11,11 +11,7 @@ from pathlib import Path
 import pytest
 
 import topomap
-from topomap.binding.observe import observe
-from topomap.decision.entry import decide_here
-from topomap.decision.request import Hook, Request
 from topomap.exports import export
-from topomap.placement.options import OPTIONS, with_defaults
 from topomap.testing import build
 
 ROOT = Path(__file__).parents[1]
@@ -58,16 +54,6 @@ def codes(machine):
 def numbered(machine):
     devices = [d for d in machine.devices if d.runtime_name]
     return [d.name[4:] for d in sorted(devices, key=lambda d: int(d.runtime_name.split(":")[1]))]
-
-
-def decided(machine, observed=None, follow=False, **request):
-    """The decision for a process on a machine. `observed` changes what is seen of the process."""
-    given = {name: request.pop(name) for name in OPTIONS.keys() & request}
-    seen = observe(machine, before_start=request.pop("before_start", False))
-    request = Request(options=with_defaults(given, ""), **{"stated": frozenset(given)} | request)
-    return decide_here(
-        machine, seen._replace(**observed or {}), request, Hook("hook") if follow else None
-    )
 
 
 def hwloc_xml(machine):

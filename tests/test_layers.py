@@ -5,8 +5,9 @@ import graphlib
 
 from tests.helpers import ROOT
 
-LAYERS = "model sysfs vendors probe formats discovery placement network decision exports"
-LAYERS += " binding compute processes health views cli testing"
+LAYERS = "model sysfs vendors probe formats discovery placement network environ"
+LAYERS += " decision exports"
+LAYERS += " binding launch compute processes trials health views cli testing"
 
 
 def imports(path):

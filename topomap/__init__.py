@@ -17,18 +17,19 @@ if TYPE_CHECKING:
     from topomap.binding.follow import follow
     from topomap.binding.observe import current_binding, current_placement
     from topomap.binding.pages import host_array, memory_location, move_memory
-    from topomap.binding.picked import claim
     from topomap.binding.pin import pin, pinned
-    from topomap.binding.pool import WorkerPool
     from topomap.compute.choice import cl_device
     from topomap.compute.subdevices import SubDevice, subdevices
     from topomap.compute.workspace import Workspace
     from topomap.decision.plan import plan
-    from topomap.discovery.load import load, locate
+    from topomap.discovery.load import load
+    from topomap.discovery.locate import locate
     from topomap.discovery.machine import Machine
-    from topomap.discovery.record import record
+    from topomap.discovery.recording import record
     from topomap.health.fleet import diff
     from topomap.health.watch import Event, watch
+    from topomap.launch.picked import claim
+    from topomap.launch.pool import WorkerPool
     from topomap.model.address import PciAddress
     from topomap.model.cpuset import CpuSet
     from topomap.model.device import Device
@@ -46,21 +47,22 @@ if TYPE_CHECKING:
     from topomap.model.parts import Cache, Locality, NumaNode
     from topomap.placement.options import Policy
     from topomap.placement.values import Fit, Placement, Plan
-    from topomap.processes.trial import trial
-    from topomap.views.svg import svg
+    from topomap.trials.trial import trial
+    from topomap.views.svg.picture import svg
 
 _HOMES = {
     "binding.pin": "pin pinned",
     "binding.follow": "follow",
-    "binding.picked": "claim",
-    "binding.pool": "WorkerPool",
+    "launch.picked": "claim",
+    "launch.pool": "WorkerPool",
     "binding.observe": "current_binding current_placement",
     "binding.pages": "host_array memory_location move_memory",
     "compute.choice": "cl_device",
     "compute.subdevices": "SubDevice subdevices",
     "compute.workspace": "Workspace",
-    "discovery.load": "load locate",
-    "discovery.record": "record",
+    "discovery.load": "load",
+    "discovery.locate": "locate",
+    "discovery.recording": "record",
     "health.fleet": "diff",
     "health.watch": "Event watch",
     "model.address": "PciAddress",
@@ -73,8 +75,8 @@ _HOMES = {
     "placement.options": "Policy",
     "decision.plan": "plan",
     "placement.values": "Fit Placement Plan",
-    "processes.trial": "trial",
-    "views.svg": "svg",
+    "trials.trial": "trial",
+    "views.svg.picture": "svg",
 }
 
 __all__ = [

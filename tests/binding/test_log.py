@@ -9,7 +9,7 @@ import pytest
 
 import topomap
 from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
-from topomap.decision.launchers import world_rank
+from topomap.environ.launchers import world_rank
 
 HOST = socket.gethostname()
 

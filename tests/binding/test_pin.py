@@ -12,7 +12,7 @@ import pytest
 import topomap
 from tests.helpers import PROGRAMS, SERVER, assert_disjoint, load_once, python, shell, wait_until
 from topomap import CpuSet
-from topomap.binding import affinity
+from topomap.binding import masks as affinity
 
 
 def mask(thread=0):

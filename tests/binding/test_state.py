@@ -11,8 +11,8 @@ from tests.decision.test_following import Followed
 from tests.decision.test_nesting import SERVER, shell
 from topomap import CpuSet
 from topomap.binding.hook import _topomap_follow
-from topomap.decision.state import read_job
 from topomap.discovery.source import starting_cpus
+from topomap.environ.state import read_job
 from topomap.testing import build, stand_in
 
 
@@ -67,7 +67,7 @@ def test_the_mask_that_the_kernel_gave_is_recorded(two_cores, monkeypatch):
             patch.setattr(os, "sched_setaffinity", lambda pid, _: set_affinity(pid, first))
             placement = s.enter_context(topomap.pinned(f"cpu:{first | second}"))
         state = json.loads(os.environ["TOPOMAP_PLACEMENT"])
-        recorded = state["holders"][0]["cpus"], os.environ["TOPOMAP_APPLIED_CPUS"]
+        recorded = state["enclosures"][0]["cpus"], os.environ["TOPOMAP_APPLIED_CPUS"]
         assert placement.cpus == topomap.current_placement().cpus == first
         assert recorded == (str(first), str(first))
 

@@ -3,7 +3,8 @@
 import pytest
 
 import topomap
-from tests.helpers import CPU, NODE, PCI, SERVER, decided
+from tests.deciding import decided
+from tests.helpers import CPU, NODE, PCI, SERVER
 from topomap import CpuSet
 from topomap.exports import export
 from topomap.testing import build, stand_in

@@ -8,8 +8,8 @@ import pytest
 from tests.decision.test_nesting import SHARED_5, Program, shell
 from tests.helpers import SERVER, assert_disjoint
 from topomap import CpuSet
-from topomap.decision.environment import Environment
 from topomap.decision.following import follower
+from topomap.environ.ownership import Environment
 from topomap.placement.closest import dealt
 from topomap.testing import build
 

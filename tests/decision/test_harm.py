@@ -3,7 +3,8 @@
 import pytest
 
 import topomap
-from tests.helpers import CPU, NODE, PCI, SERVER, codes, decided, hwloc_xml, public_file
+from tests.deciding import decided
+from tests.helpers import CPU, NODE, PCI, SERVER, codes, hwloc_xml, public_file
 from topomap import CpuSet
 from topomap.health.doctor import report
 from topomap.testing import build

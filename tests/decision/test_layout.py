@@ -2,9 +2,10 @@
 
 import pytest
 
-from tests.helpers import ROOT, decided
+from tests.deciding import decided
+from tests.helpers import ROOT
 from topomap.decision import layout
-from topomap.decision.state import Job
+from topomap.environ.state import Job
 from topomap.placement.options import DEFAULTS
 from topomap.testing import build
 

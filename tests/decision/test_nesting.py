@@ -7,7 +7,8 @@ from unittest import mock
 import pytest
 
 import topomap
-from tests.helpers import assert_disjoint, decided
+from tests.deciding import decided
+from tests.helpers import assert_disjoint
 from tests.placement.test_guarantees import generate
 from topomap import CpuSet
 from topomap.binding.commit import Commit

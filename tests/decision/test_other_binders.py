@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 import topomap
-from tests.helpers import AMD_SERVER, SERVER, decided, public_file
+from tests.deciding import decided
+from tests.helpers import AMD_SERVER, SERVER, public_file
 from topomap.binding.targets import selectors_for
 from topomap.discovery.machine import Machine
 from topomap.model.drivers import Answer

@@ -5,7 +5,8 @@ import re
 import pytest
 
 import topomap
-from tests.helpers import ROOT, decided, public_file
+from tests.deciding import decided
+from tests.helpers import ROOT, public_file
 from topomap import CpuSet
 from topomap.cli.common import plan_options
 from topomap.cli.main import parser_of

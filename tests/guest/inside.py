@@ -384,7 +384,7 @@ def test_twenty_jobs_pick_at_once(tmp_path):
 import os, sys
 from topomap.cli.main import main
 main(["run", "--dry-run", "--pick", "1"]); sys.stdout.flush()
-import topomap.binding.claims, topomap.binding.supervisor, pwd
+import topomap.launch.claims, topomap.launch.supervisor, pwd
 for n in range(20):
     if not os.fork():
         os.setuid(65534 * (n % 2))

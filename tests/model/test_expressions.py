@@ -7,9 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 import topomap
-from tests.helpers import SERVER, decided, load_once, public_file, shell
+from tests.deciding import decided
+from tests.helpers import SERVER, load_once, public_file, shell
 from topomap import CpuSet
-from topomap.discovery.expressions import cpu_set
+from topomap.discovery.selectors.expressions import cpu_set
 from topomap.testing import build, stand_in
 
 MACHINE = build(gpus=4, cores_per_node=4, l3_per_node=2, opencl=False).load(

@@ -6,8 +6,9 @@ from collections import Counter
 import pytest
 
 import topomap
+from tests.deciding import decided
 from tests.decision.test_nesting import RUN, Program
-from tests.helpers import NODE, decided, hwloc_xml, public_file, shell
+from tests.helpers import NODE, hwloc_xml, public_file, shell
 from tests.network.servers import IDS, Server, b200, dgx_h100
 from topomap.testing import build
 from topomap.testing.processors import link

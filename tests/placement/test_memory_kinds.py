@@ -3,7 +3,8 @@
 import pytest
 
 import topomap
-from tests.helpers import NODE, decided, hwloc_xml, public_file
+from tests.deciding import decided
+from tests.helpers import NODE, hwloc_xml, public_file
 from topomap.testing import build
 
 XEON_MAX = "sites/topo.dp-intelmax01-flat.xml"

@@ -9,8 +9,9 @@ from collections import Counter
 import pytest
 
 import topomap
+from tests.deciding import decided
 from tests.decision.test_nesting import RUN, Program, shell
-from tests.helpers import assert_disjoint, decided, load_once, public_file
+from tests.helpers import assert_disjoint, load_once, public_file
 from tests.placement.test_guarantees import generate
 from topomap import CpuSet
 from topomap.testing import build

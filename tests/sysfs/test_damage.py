@@ -15,7 +15,7 @@ from topomap.sysfs.tree import Folder
 from topomap.testing import build
 from topomap.views.documents import machine_document
 from topomap.views.matrix import build_matrix
-from topomap.views.tree import tree_text
+from topomap.views.terminal_tree import tree_text
 
 GARBAGE = [b"\xff\xfe\0junk", b"-7 x\n", b"9" * 5000, b"0-99999999999\n", b"\x1b[31m: \n"]
 

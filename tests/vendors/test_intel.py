@@ -3,7 +3,8 @@
 import pytest
 
 import topomap
-from tests.helpers import PCI, assert_disjoint, codes, decided, hwloc_xml, numbered, public_file
+from tests.deciding import decided
+from tests.helpers import PCI, assert_disjoint, codes, hwloc_xml, numbered, public_file
 from topomap.testing import build
 
 CARDS = ("0000:13:00.0", "0000:14:00.0", "0000:23:00.0")

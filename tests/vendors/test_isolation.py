@@ -5,7 +5,8 @@ import random
 import pytest
 
 import topomap
-from tests.helpers import PCI, decided, numbered, public_file
+from tests.deciding import decided
+from tests.helpers import PCI, numbered, public_file
 from topomap.testing import build
 
 LISTS = {

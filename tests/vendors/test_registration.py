@@ -3,7 +3,7 @@
 import pytest
 
 from tests.helpers import PCI, numbered
-from topomap.decision.launchers import LAUNCHERS, Launcher
+from topomap.environ.launchers import LAUNCHERS, Launcher
 from topomap.model.drivers import Numbering
 from topomap.testing import build
 from topomap.vendors import VENDORS

@@ -9,7 +9,7 @@ import topomap
 from tests.helpers import AMD_SERVER, SERVER, VM, hwloc_xml, load_once, public, public_file
 from topomap.testing import build
 from topomap.views.matrix import build_matrix, matrix_text
-from topomap.views.tree import tree_text
+from topomap.views.terminal_tree import tree_text
 
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -1,1 +1,1 @@
-"""Observes a process and applies a decision to it: pin, exec, supervised workers, the pool."""
+"""Observes this process, and applies a decision to it: masks, memory, variables and pools."""

@@ -6,15 +6,15 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from topomap.binding import affinity, record
+from topomap.binding import masks, state_file
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.decision.request import Binding
-from topomap.decision.state import PLACEMENT
 from topomap.discovery.machine import Machine
-from topomap.discovery.source import THREAD_MASKS, current_cpus
+from topomap.environ.state import PLACEMENT
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, Notices
 from topomap.placement.values import Placement
+from topomap.sysfs.own_mask import current_cpus, thread_bindings
 
 if TYPE_CHECKING:
     from topomap.binding.thread_pools import Pools
@@ -35,7 +35,7 @@ class Applier:
         """The process, or the calling thread. Returns the placement as the kernel has it."""
         cpus = placement.cpus
         try:
-            actual = (affinity.bind_thread if thread else affinity.bind_own_process)(cpus)
+            actual = (masks.bind_thread if thread else masks.bind_own_process)(cpus)
         except OSError as error:
             notices.add("bind-failed", f"could not bind to CPUs {cpus}: {error.strerror}")
             return placement._replace(applied=False)
@@ -49,7 +49,7 @@ class Applier:
     def of_thread(self) -> Placement | None:
         """The calling thread's own placement, unless it has been moved since."""
         own: Placement | None = getattr(_own, "placement", None)
-        return own if own and own.cpus == current_cpus() and own.cpus in THREAD_MASKS else None
+        return own if own and own.cpus == current_cpus() and own.cpus in thread_bindings() else None
 
     def noted_binding(self) -> tuple[CpuSet, int, str | None, tuple[int, ...]] | None:
         """What `current_binding` is to give in place of the kernel's answer, if anything."""
@@ -66,7 +66,7 @@ class Applier:
     def export(self, changes: Mapping[str, str | None]) -> None:
         change_environment(changes)
         if PLACEMENT in changes:
-            record.update()
+            state_file.update()
 
     def pools(self, binding: Binding, is_block: bool) -> "Pools | None":
         # `run` needs no such import, since it becomes its command.
@@ -76,11 +76,11 @@ class Applier:
 
     def save_masks(self) -> Callable[[], None]:
         """A function that puts every thread's present mask back."""
-        return affinity.masks_restorer()
+        return masks.masks_restorer()
 
     def save_thread(self) -> Callable[[], bool]:
         """A function that puts this thread back, unless the whole process has been moved since."""
-        restore_mask, placement = affinity.thread_restorer(), getattr(_own, "placement", None)
+        restore_mask, placement = masks.thread_restorer(), getattr(_own, "placement", None)
         own = vars(_own)
 
         def restore() -> bool:

@@ -10,9 +10,9 @@ import sys
 from functools import cache
 from typing import Any
 
-from topomap.decision.conflicts import openmp_binds
-from topomap.discovery.source import process_cpus
+from topomap.environ.openmp import openmp_binds
 from topomap.model.cpuset import CpuSet
+from topomap.sysfs.own_mask import process_cpus
 from topomap.sysfs.process import children_by_parent
 
 _forking = _thread._local()  # Its `mask` is that of the thread as it forks.

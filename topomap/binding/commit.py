@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
 from topomap.binding.log import log, signed
-from topomap.decision import state
 from topomap.decision.request import Binding
+from topomap.environ import state
 from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
 from topomap.sysfs.process import openmp_libraries
 

@@ -14,12 +14,12 @@ from topomap.binding.observe import observe
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.binding.targets import selectors_for
 from topomap.decision.allot import not_pinned
-from topomap.decision.environment import Environment
 from topomap.decision.following import follower
 from topomap.decision.request import Request
-from topomap.decision.state import FOLLOW, Job
-from topomap.discovery.load import locate
+from topomap.discovery.locate import locate
 from topomap.discovery.machine import Machine
+from topomap.environ.ownership import Environment
+from topomap.environ.state import FOLLOW, Job
 from topomap.model.device import Device
 from topomap.model.errors import Notice, Notices, SelectorError, TopomapError, printable
 from topomap.placement.options import Options, Policy, with_defaults

@@ -7,8 +7,8 @@ import os
 import time
 
 from topomap.binding.memory import policy_in_force
-from topomap.decision.environment import Environment
-from topomap.decision.launchers import LAUNCHERS, world_rank
+from topomap.environ.launchers import LAUNCHERS, world_rank
+from topomap.environ.ownership import Environment
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, printable
 from topomap.placement.values import Placement

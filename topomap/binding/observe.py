@@ -9,21 +9,16 @@ from typing import NamedTuple
 
 from topomap.binding import apply as applying
 from topomap.binding.memory import kernel_policy, policy_in_force
-from topomap.decision import state
-from topomap.decision.conflicts import openmp_binds
-from topomap.decision.launchers import Launcher, read_rank
 from topomap.decision.request import Observation
 from topomap.discovery.machine import Machine
-from topomap.discovery.source import (
-    APPLIED_CPUS,
-    FOUND_CPUS,
-    current_cpus,
-    process_cpus,
-    starting_cpus,
-)
+from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, starting_cpus
+from topomap.environ import state
+from topomap.environ.launchers import Launcher, read_rank
+from topomap.environ.openmp import openmp_binds
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, ParseError
 from topomap.placement.values import Placement
+from topomap.sysfs.own_mask import current_cpus, process_cpus
 from topomap.sysfs.process import (
     children_by_parent,
     has_own_proc,
@@ -39,7 +34,7 @@ def current_placement() -> Placement | None:
         return own
     held, env = state.read_state(os.environ), os.environ
     # Other GPUs make another worker, as under Ray, except in the process itself or in a share.
-    is_ours = held.pid == os.getpid() or any(holder.is_share for holder in held.holders)
+    is_ours = held.pid == os.getpid() or any(enclosure.is_share for enclosure in held.enclosures)
     return held.placement if held.same_rank(env) and (is_ours or held.same_gpus(env)) else None
 
 
@@ -67,9 +62,11 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     """For a recording, the process that it describes: nothing of this host counts."""
     if not machine.is_live:
         # The mask is taken to be the one that topomap last applied, if the variables name one.
-        holders, found = state.read_state(machine.env).holders, machine.allowed_cpus
+        enclosures, found = state.read_state(machine.env).enclosures, machine.allowed_cpus
         mask = (
-            holders[0].cpus if holders and holders[0].cpus <= machine.source.cgroup_cpus else found
+            enclosures[0].cpus
+            if enclosures and enclosures[0].cpus <= machine.source.cgroup_cpus
+            else found
         )
         seen = Observation(machine.env, mask, found, os.getpid(), before_start)
         is_x86_64 = _recorded_on_x86(machine)

@@ -21,12 +21,12 @@ from topomap.binding.observe import current_placement
 from topomap.binding.prepare import load_for_binding
 from topomap.binding.targets import selectors_for
 from topomap.discovery.machine import Machine
-from topomap.discovery.source import current_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, Notices
 from topomap.model.parts import cpus_near
 from topomap.placement.memory import memory_nodes, nodes_near
 from topomap.probe import mempolicy
+from topomap.sysfs.own_mask import current_cpus
 
 if TYPE_CHECKING:
     from topomap.binding.targets import Target

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from topomap.decision.state import THREADPOOLCTL
+from topomap.environ.state import THREADPOOLCTL
 from topomap.model.thread_libraries import (
     MKL,
     NUMBA,

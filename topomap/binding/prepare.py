@@ -9,10 +9,10 @@ from topomap.binding.commit import raise_faults
 from topomap.binding.log import append
 from topomap.binding.observe import observe
 from topomap.decision.entry import decide_here
-from topomap.decision.environment import is_disabled
 from topomap.decision.request import Decision, Hook, Request
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
+from topomap.environ.ownership import is_disabled
 from topomap.model.errors import BindError, FormatError, Notice, Notices, ParseError
 
 

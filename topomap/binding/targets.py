@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Protocol, SupportsIndex
 
-from topomap.discovery.load import locate
+from topomap.discovery.locate import locate
 from topomap.discovery.machine import Machine
 from topomap.model.arguments import Selector, as_text, is_selector, plain
 from topomap.model.device import Device

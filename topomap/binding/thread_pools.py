@@ -16,7 +16,7 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from topomap.binding import children
-from topomap.binding.affinity import new_threads_on
+from topomap.binding.masks import new_threads_on
 from topomap.binding.pool_controls import (
     Pool,
     find_pools,
@@ -26,11 +26,11 @@ from topomap.binding.pool_controls import (
     pool_files,
 )
 from topomap.decision.request import Binding
-from topomap.discovery.source import THREAD_MASKS, current_cpus
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, listing
 from topomap.model.thread_libraries import GNU_OPENMP, LLVM_OPENMP, OMP_THREADS, thread_counts
 from topomap.placement.values import Placement
+from topomap.sysfs.own_mask import current_cpus, thread_bindings
 from topomap.sysfs.process import loaded_libraries
 
 if TYPE_CHECKING:
@@ -182,7 +182,9 @@ def _fit_calling_thread(process_room: Room, files: Sequence[str]) -> None:
 def _resize(pools: Sequence[Pool], process_room: Room) -> None:
     """Apply the module's rule to these pools, on the calling thread."""
     mask = current_cpus()
-    thread_room = _thread_rooms.get(mask, process_room) if mask in THREAD_MASKS else process_room
+    thread_room = (
+        _thread_rooms.get(mask, process_room) if mask in thread_bindings() else process_room
+    )
     # All sizes are read first, since setting PyTorch's count sets OpenMP's too.
     for pool, size in [(pool, pool.get()) for pool in pools]:
         room = thread_room if pool.per_thread else process_room

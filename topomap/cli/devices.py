@@ -11,9 +11,9 @@ import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
 from topomap.decision.plan import network_of
-from topomap.discovery.expressions import evaluate
 from topomap.discovery.holders import claims
-from topomap.discovery.selectors import selector_warnings
+from topomap.discovery.selectors.expressions import evaluate
+from topomap.discovery.selectors.forms import selector_warnings
 from topomap.model.errors import Notices, listing
 from topomap.views.documents import devices_document
 from topomap.views.tables import devices_table

@@ -8,9 +8,9 @@ examples:
 import argparse
 
 from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
-from topomap.decision.environment import is_disabled
-from topomap.discovery.selectors import targets
+from topomap.discovery.selectors.forms import targets
 from topomap.discovery.warnings import warnings_for
+from topomap.environ.ownership import is_disabled
 from topomap.processes.move import Move, move
 from topomap.processes.survey import Process
 from topomap.views.processes import memory_text, process_document

@@ -57,7 +57,7 @@ def _view(workers: Plan, form: str) -> str | dict[str, object]:
     if form == "json":
         return {"workers": [w.as_json() | ({"env": env} if env else {}) for w, env in pairs]}
     if form == "svg":
-        from topomap.views.svg import svg
+        from topomap.views.svg.picture import svg
 
         return svg(workers)
     import shlex

@@ -14,7 +14,7 @@ import os
 import sys
 
 from topomap.cli.common import Parser, UsageError, add_machine_arguments, finish, load_machine, warn
-from topomap.discovery.record import record, recording
+from topomap.discovery.recording import record, recording
 from topomap.model.errors import printable
 from topomap.views.text import counted
 

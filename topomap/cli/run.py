@@ -21,7 +21,6 @@ from functools import partial
 from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
-from topomap.binding.launch import CannotRun, become, find_program, restore_locale, run_unsupervised
 from topomap.binding.log import LOG, STDERR, account, log_target, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
@@ -40,8 +39,9 @@ from topomap.cli.common import (
 )
 from topomap.decision.named import for_each_gpu
 from topomap.decision.request import POLICIES, Binding, Decision, Request
-from topomap.decision.state import FOLLOW, THREADPOOLCTL
 from topomap.discovery.machine import Machine
+from topomap.environ.state import FOLLOW, THREADPOOLCTL
+from topomap.launch.execute import CannotRun, become, find_program, restore_locale, run_unsupervised
 from topomap.model.errors import BindError, Notice, Notices
 
 _OWN = (FOLLOW, THREADPOOLCTL)  # variables that would tell a user nothing
@@ -117,7 +117,7 @@ def main(args: argparse.Namespace) -> int:
     }
     if not args.pick:
         return _run(machine, prepare(machine, request, notices, **how), args)
-    from topomap.binding.picked import picked_job
+    from topomap.launch.picked import picked_job
 
     if not args.dry_run:  # before any waiting
         applying.APPLIER.check(machine)
@@ -137,7 +137,7 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     if args.dry_run:
         from topomap.placement.idle import idle_nodes
 
-        placed = [each.placement for each in bindings if each.holder and each.holder.is_share]
+        placed = [each.placement for each in bindings if each.enclosure and each.enclosure.is_share]
         decision.warnings.extend(idle_nodes(machine, shares or placed, decision.options))
         entries = [each.placement.as_json() | {"env": each.variables} for each in bindings]
         lines = [line for each in bindings for line in (_account(each), *_settings(each))]
@@ -157,7 +157,7 @@ def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
     workers = [partial(start, binding) for binding in bindings]
     if sys.platform != "linux":
         return run_unsupervised(workers)
-    from topomap.binding.supervisor import supervise
+    from topomap.launch.supervisor import supervise
 
     return supervise(workers, complain, is_one_command=not starts_workers)
 

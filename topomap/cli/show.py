@@ -33,9 +33,9 @@ def _view(machine: Machine, form: str, everything: bool) -> str | dict[str, obje
     if form == "json":
         return machine_document(machine)
     if form == "svg":
-        from topomap.views.svg import svg
+        from topomap.views.svg.picture import svg
 
         return svg(machine)
-    from topomap.views.tree import tree_text
+    from topomap.views.terminal_tree import tree_text
 
     return tree_text(machine, everything)

@@ -13,8 +13,8 @@ import argparse
 import signal
 
 from topomap.cli.common import Parser, complain, count, finish
-from topomap.processes.trial import RunFailed, Trial, trial
-from topomap.processes.verdict import Arm
+from topomap.trials.trial import RunFailed, Trial, trial
+from topomap.trials.verdict import Arm
 from topomap.views.text import table, wrap
 
 

@@ -8,12 +8,13 @@ import pyopencl as cl
 
 from topomap.binding.observe import current_placement
 from topomap.binding.targets import selectors_for
-from topomap.decision.launchers import read_rank
-from topomap.decision.state import PYOPENCL_CTX, read_state
-from topomap.discovery.load import STAND_INS, load, load_in_process, locate
+from topomap.discovery.load import load
+from topomap.discovery.locate import load_in_process, locate, note_stand_in
 from topomap.discovery.machine import Machine
 from topomap.discovery.platforms import main_platform, opencl_all
-from topomap.discovery.selectors import split
+from topomap.discovery.selectors.forms import split
+from topomap.environ.launchers import read_rank
+from topomap.environ.state import PYOPENCL_CTX, read_state
 from topomap.model.arguments import Selector, as_text
 from topomap.model.device import Device
 from topomap.model.errors import SelectorError, listing
@@ -93,7 +94,7 @@ def _assigned(machine: Machine) -> list[Selector]:
     if own:
         return own
     # An enclosing placement may have devices. If it is a whole job's, its ranks take them in turn.
-    outer = (_devices_of(machine, holder.devices) for holder in state.holders)
+    outer = (_devices_of(machine, enclosure.devices) for enclosure in state.enclosures)
     devices, rank = next(filter(None, outer), []) or list(named), _local_rank()
     return [devices[rank % len(devices)]] if devices and rank is not None else devices
 
@@ -105,8 +106,8 @@ def _devices_of(machine: Machine, names: Sequence[str]) -> list[Selector]:
 
 def _local_rank() -> int | None:
     """Return the rank that topomap has placed this worker by, or else its launcher's."""
-    holders = read_state(os.environ).holders if current_placement() else ()
-    if rank := next((holder.rank for holder in holders if holder.rank), None):
+    enclosures = read_state(os.environ).enclosures if current_placement() else ()
+    if rank := next((enclosure.rank for enclosure in enclosures if enclosure.rank), None):
         return rank[0]
     me = read_rank(os.environ)
     return me.rank if me else None
@@ -159,7 +160,7 @@ def _stand_in_for(machine: Machine, device: Device, hosts: Sequence[cl.Device]) 
     real = [each for each in hosts if each.platform == hosts[0].platform]
     visible = machine.catalog.visible
     handle = real[visible.index(device) % len(real) if device in visible else 0]
-    STAND_INS[handle.int_ptr] = device
+    note_stand_in(handle, device)
     return handle
 
 

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from topomap.binding.affinity import bind_process
+from topomap.binding.masks import bind_process
 from topomap.binding.memory import set_memory_policy
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, OpenCLError, TopomapError

@@ -29,9 +29,9 @@ from topomap.binding.targets import selectors_for
 from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
-from topomap.decision.state import PLACEMENT
-from topomap.discovery.load import locate
-from topomap.discovery.selectors import split
+from topomap.discovery.locate import locate
+from topomap.discovery.selectors.forms import split
+from topomap.environ.state import PLACEMENT
 from topomap.formats.files import read_file
 from topomap.model.arguments import Selector, is_selector
 from topomap.model.device import Device

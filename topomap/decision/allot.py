@@ -1,9 +1,9 @@
 """Which cores: the placements that a layout gets from the planner."""
 
 from topomap.decision.situation import Layout, Situation
-from topomap.decision.state import Sharing
 from topomap.decision.threads import part_of_quota
 from topomap.discovery.machine import Machine
+from topomap.environ.state import Sharing
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from topomap.decision.allot import allot
-from topomap.decision.conflicts import openmp_binds
-from topomap.decision.launchers import Launcher
 from topomap.decision.layout import by_masks, lay_out
 from topomap.decision.plan import plan_warnings
 from topomap.decision.situation import Layout, Situation, find_situation
+from topomap.environ.launchers import Launcher
+from topomap.environ.openmp import openmp_binds
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
 from topomap.placement.mapping import needs_size

@@ -8,18 +8,18 @@ from collections.abc import Collection, Iterator, Sequence
 from topomap.decision import threads, variables
 from topomap.decision.allot import allot, left_alone, not_pinned, sharing_of
 from topomap.decision.checks import check
-from topomap.decision.conflicts import OPENMP_PLACES, conflicts
 from topomap.decision.defaults import VARIABLE
-from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
-from topomap.decision.launchers import read_rank
 from topomap.decision.layout import is_share, lay_out
 from topomap.decision.plan import network_for, with_priority_reasons
 from topomap.decision.request import PER_WORKER, POLICIES, Binding, Decision, Observation, Request
 from topomap.decision.sharing import keeps_cpuset
 from topomap.decision.situation import Layout, Situation, find_situation
-from topomap.decision.state import Holder, State
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import read_rank
+from topomap.environ.openmp import OPENMP_PLACES, conflicts
+from topomap.environ.ownership import Environment, is_disabled
+from topomap.environ.state import Enclosure, State
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, Notices, PlanError
 from topomap.model.thread_libraries import thread_counts
@@ -97,15 +97,15 @@ def _kept(machine: Machine, before: State, seen: Observation, request: Request) 
     is_same = is_same and before.defaults == seen.env.get(VARIABLE, "")
     if not is_same or request._replace(memory=None) != Request():
         return None
-    quota = before.holders[0].quota if before.holders else None
-    in_share = any(holder.is_share for holder in before.holders)
+    quota = before.enclosures[0].quota if before.enclosures else None
+    in_share = any(enclosure.is_share for enclosure in before.enclosures)
     return Binding(
         placement=held,
         found=seen.found,
         variables={},
         binds=not seen.openmp_shrank,
         memory=request.memory,
-        enclosing=before.holders,
+        enclosing=before.enclosures,
         exported=before.exported,
         quota=quota,
         misleads=threads.mask_misleads(held, in_share, quota),
@@ -167,8 +167,8 @@ def _binding(case: Situation, layout: Layout, placement: Placement, warnings: No
         variables=changes,
         binds=binds,
         memory=case.policy,
-        holder=_holder(case, layout, placement, quota) if binds else None,
-        enclosing=case.scope.enclosing if binds else env.state.holders,
+        enclosure=_enclosure(case, layout, placement, quota) if binds else None,
+        enclosing=case.scope.enclosing if binds else env.state.enclosures,
         exported=ours,
         quota=quota,
         misleads=misleads,
@@ -189,18 +189,20 @@ def _disabled(
         found=case.scope.found,
         variables=changes | count | context,
         binds=False,
-        enclosing=case.env.state.holders,
+        enclosing=case.env.state.enclosures,
         exported=case.env.ours | count | context,
     )
 
 
-def _holder(case: Situation, layout: Layout, placement: Placement, quota: int | None) -> Holder:
+def _enclosure(
+    case: Situation, layout: Layout, placement: Placement, quota: int | None
+) -> Enclosure:
     request, rank = case.request, case.rank and (case.rank.rank, case.rank.size)
     if request.role == "workers":
         rank = placement.rank, len(layout.workers)
     # A pin() within `run` or a claim divides this placement, and does not replace it.
     pinned_by = None if case.seen.before_start or request.picked else case.seen.pid
-    return Holder(
+    return Enclosure(
         cpus=placement.cpus,
         devices=placement.devices,
         quota=quota,

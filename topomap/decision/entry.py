@@ -2,9 +2,9 @@
 
 from topomap.decision.decide import decide
 from topomap.decision.defaults import with_site_defaults
-from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.request import Decision, Hook, Observation, Request
 from topomap.discovery.machine import Machine
+from topomap.environ.ownership import Environment, is_disabled
 from topomap.model.errors import Notices
 
 

@@ -6,15 +6,15 @@ from typing import Any
 
 from topomap.decision.allot import allot, planner_for
 from topomap.decision.decide import decide
-from topomap.decision.environment import Environment, is_disabled
 from topomap.decision.isolation import isolated
-from topomap.decision.launchers import launcher_variables
 from topomap.decision.layout import lay_out
 from topomap.decision.named import find_named
 from topomap.decision.request import PER_WORKER, Decision, Hook, Observation, Request
 from topomap.decision.situation import find_situation
-from topomap.decision.state import FOLLOW, THREADPOOLCTL, Job
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import launcher_variables
+from topomap.environ.ownership import Environment, is_disabled
+from topomap.environ.state import FOLLOW, THREADPOOLCTL, Job
 from topomap.model.arguments import plain
 from topomap.model.errors import Notices, PlanError
 from topomap.placement.options import with_defaults
@@ -77,7 +77,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
     options |= {"isolated": True, "reserve": given["reserve"] and str(binding.found - cpus)}
     # Workers that topomap starts have cores of their own, whichever GPUs they go on to select.
     options["slice"] = given["slice"] or request.role == "workers"
-    is_rank = binding.holder and binding.holder.rank
+    is_rank = binding.enclosure and binding.enclosure.rank
     return Job(
         cpus=cpus,
         gpus=tuple(gpus or (gpu.name for gpu in machine.catalog.visible)),
@@ -88,7 +88,7 @@ def _job(machine: Machine, seen: Observation, request: Request, decision: Decisi
         warned=tuple(warning.code for warning in decision.warnings),
         pid=seen.pid,
         defaults=request.defaults,
-        sharing=binding.holder.sharing if binding.holder else None,
+        sharing=binding.enclosure.sharing if binding.enclosure else None,
     )
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Final
 
-from topomap.decision.launchers import Rank
 from topomap.decision.request import PER_WORKER
 from topomap.decision.sharing import with_cores
 from topomap.decision.situation import Layout, Situation
+from topomap.environ.launchers import Rank
 from topomap.model.errors import PlanError
 from topomap.placement.closest import closest, dealt
 from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups

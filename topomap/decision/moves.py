@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from topomap.decision.scope import enclosing, gpus_of
-from topomap.decision.state import read_state
 from topomap.discovery.machine import Machine
+from topomap.environ.state import read_state
 from topomap.model.cpuset import CpuSet
 from topomap.placement.mapping import Gpus
 from topomap.placement.planner import Planner
@@ -30,15 +30,17 @@ class Running(Protocol):
 
 def new_cpus(machine: Machine, process: Running, allowed: CpuSet, env: Mapping[str, str]) -> CpuSet:
     """Where one process should run, given its cgroup's CPUs and its variables."""
-    holders = read_state(env).holders
-    holders = holders if holders and process.cpus <= holders[0].cpus else ()
-    holder = next(iter(enclosing(machine, holders, env, process.devices, None)), None)
-    gpus = gpus_of(machine, holder) if holder and holder.is_share else ()
-    has_whole_share = holder and gpus and process.cpus == holder.cpus and not holder.sharing
+    enclosures = read_state(env).enclosures
+    enclosures = enclosures if enclosures and process.cpus <= enclosures[0].cpus else ()
+    enclosure = next(iter(enclosing(machine, enclosures, env, process.devices, None)), None)
+    gpus = gpus_of(machine, enclosure) if enclosure and enclosure.is_share else ()
+    has_whole_share = (
+        enclosure and gpus and process.cpus == enclosure.cpus and not enclosure.sharing
+    )
     if process.verdict == "local" and not has_whole_share:
         return process.cpus  # Its mask may be one rank's share, which must not grow.
-    cpus = (allowed & holder.cpus or allowed) if holder else allowed
-    planner = Planner(machine, cpus, isolated=holder is not None)
+    cpus = (allowed & enclosure.cpus or allowed) if enclosure else allowed
+    planner = Planner(machine, cpus, isolated=enclosure is not None)
     return planner.place([process.devices], slices=gpus or None)[0].cpus
 
 
@@ -57,7 +59,7 @@ def divide(
     if len(workers) < 2 or (are_placed and all(w.verdict in ("local", "unknown") for w in workers)):
         return {}
     own = (held | server.cpus) & allowed
-    share = next((h for h in read_state(env).holders if h.is_share and own <= h.cpus), None)
+    share = next((h for h in read_state(env).enclosures if h.is_share and own <= h.cpus), None)
     if all(own & device.cpus for worker in workers for device in worker.devices):
         allowed = own
     elif share:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
-from topomap.discovery.selectors import runtime_named, select, targets
+from topomap.discovery.selectors.forms import runtime_named, select, targets
 from topomap.model.arguments import Selector
 from topomap.model.device import Device
 from topomap.model.errors import PlanError, SelectorError

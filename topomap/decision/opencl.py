@@ -8,8 +8,8 @@ import re
 from collections.abc import Sequence
 
 from topomap.decision.situation import Situation
-from topomap.decision.state import PYOPENCL_CTX
 from topomap.discovery.platforms import Platform, list_platforms, main_platform
+from topomap.environ.state import PYOPENCL_CTX
 from topomap.model.device import Device
 from topomap.model.errors import Notices, listing, quoted
 from topomap.placement.values import Placement

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Unpack
 
-from topomap.decision.conflicts import openmp_variables
 from topomap.decision.defaults import with_site_defaults
-from topomap.decision.environment import Environment
 from topomap.decision.named import doubt_of_accelerators
 from topomap.decision.request import Request
 from topomap.discovery.machine import Machine
 from topomap.discovery.warnings import warnings_for
+from topomap.environ.openmp import openmp_variables
+from topomap.environ.ownership import Environment
 from topomap.model.arguments import plain
 from topomap.model.errors import Notices, listing
 from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices, selectors_in

@@ -3,12 +3,12 @@
 import itertools
 from collections.abc import Mapping
 
-from topomap.decision.environment import Environment
-from topomap.decision.launchers import Launcher, Rank, read_rank
 from topomap.decision.request import Observation, Request
 from topomap.decision.scope import Scope
-from topomap.decision.state import Holder
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import Launcher, Rank, read_rank
+from topomap.environ.ownership import Environment
+from topomap.environ.state import Enclosure
 from topomap.model.errors import PlanError
 from topomap.placement.mapping import needs_size
 from topomap.vendors import visibility
@@ -61,7 +61,7 @@ def _stated(env: Mapping[str, str], request: Request, used: Mapping[str, str]) -
     return me
 
 
-def _restates(me: Rank, share: Holder, seen: Observation, env: Environment) -> bool:
+def _restates(me: Rank, share: Enclosure, seen: Observation, env: Environment) -> bool:
     """Whether this is the share's own rank said again, and not one of several within the share."""
     if not share.rank or me.rank != share.rank[0] or me.size not in (None, share.rank[1]):
         return False

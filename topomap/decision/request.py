@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, cast, get_args
 
-from topomap.decision.launchers import launcher_variables
-from topomap.decision.state import Holder, Job, State, state_variables
+from topomap.environ.launchers import launcher_variables
+from topomap.environ.state import Enclosure, Job, State, state_variables
 from topomap.model.arguments import Selector
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices
@@ -85,8 +85,8 @@ class Binding(NamedTuple):
     binds: bool
     memory: str | None = None
     # For descendants: what the process will hold once it is bound, and what encloses that.
-    holder: Holder | None = None
-    enclosing: tuple[Holder, ...] = ()
+    enclosure: Enclosure | None = None
+    enclosing: tuple[Enclosure, ...] = ()
     exported: Mapping[str, str] = {}
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     counts: Mapping[str, int] = {}  # the thread counts that the user set, by variable
@@ -108,10 +108,13 @@ class Binding(NamedTuple):
 
     def state(self, placement: Placement, env: Mapping[str, str], pid: int) -> dict[str, str]:
         """The variables that record it, given what the kernel made of its placement."""
-        launcher, holders = launcher_variables(env), self.enclosing
-        if self.holder and placement.applied:
-            holders = (self.holder._replace(cpus=placement.cpus, launcher=launcher), *holders)
-        state = State(placement, launcher | visibility(env), pid, holders, self.exported)
+        launcher, enclosures = launcher_variables(env), self.enclosing
+        if self.enclosure and placement.applied:
+            enclosures = (
+                self.enclosure._replace(cpus=placement.cpus, launcher=launcher),
+                *enclosures,
+            )
+        state = State(placement, launcher | visibility(env), pid, enclosures, self.exported)
         state = state._replace(
             has_policy=self.had_policy or bool(self.memory),
             first_found=self.first_found,

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from topomap.decision.environment import Environment
-from topomap.decision.launchers import Rank
 from topomap.decision.named import Named, find_named, one_target
 from topomap.decision.rank import find_rank
 from topomap.decision.request import Observation, Request
 from topomap.decision.scope import Scope, find_scope
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import Rank
+from topomap.environ.ownership import Environment
 from topomap.model.errors import ParseError
 from topomap.placement.mapping import Each, Gpus, chosen_devices
 from topomap.placement.options import Options

@@ -2,7 +2,11 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.conflicts import (
+from topomap.decision.layout import has_peers, is_share
+from topomap.decision.request import Request
+from topomap.decision.situation import Layout, Situation
+from topomap.decision.threads import COUNT_NAMES
+from topomap.environ.openmp import (
     FRAMEWORKS,
     OPEN_MPI_UNBOUND,
     OPENMP_PLACES,
@@ -12,11 +16,7 @@ from topomap.decision.conflicts import (
     open_mpi_binds_spawned,
     openmp_variables,
 )
-from topomap.decision.layout import has_peers, is_share
-from topomap.decision.request import Request
-from topomap.decision.situation import Layout, Situation
-from topomap.decision.state import FOLLOW, PLACEMENT, PYOPENCL_CTX
-from topomap.decision.threads import COUNT_NAMES
+from topomap.environ.state import FOLLOW, PLACEMENT, PYOPENCL_CTX
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
 from topomap.placement.mapping import Gpus

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from topomap.discovery.names import REGIONS, counted_groups
+from topomap.discovery.selectors.names import REGIONS, counted_groups
 from topomap.model.cpuset import CpuSet
 from topomap.model.parts import cpus_near
 

@@ -2,21 +2,15 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
-from itertools import pairwise
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notices, printable
 from topomap.sysfs.pci import PCI
-from topomap.sysfs.process import (
-    arguments_of,
-    children_by_parent,
-    has_hosts_pids,
-    name_of,
-    start_of,
-)
+from topomap.sysfs.process import GUARD_NAME, children_by_parent, has_hosts_pids, name_of
 
 
 class GpuHolder(NamedTuple):
@@ -53,21 +47,12 @@ def claims(machine: Machine) -> dict[PciAddress, GpuHolder]:
 
 
 def _worker_of(pid: int, children: Mapping[int | None, list[int]]) -> int | None:
-    """The first worker, if `pid` is the supervisor of a `topomap run`.
-
-    A supervisor's children are, by age: any that a shell left to it, its guard (a fork), at a
-    terminal its witness (a `cat`), and its workers.
-    """
-    by_age = sorted(children.get(pid, ()), key=lambda child: (start_of(child) or 0, child))
-    arguments = arguments_of(pid) if by_age else []
-    words = (os.path.basename(word).removeprefix("-m") for word in arguments)
-    if ("topomap", "run") not in pairwise(words):
-        return None
-    guard = next((n for n, child in enumerate(by_age) if arguments_of(child) == arguments), None)
-    if guard is None or not (later := by_age[guard + 1 :]):
-        return None
-    worker = next((child for child in later if name_of(child) != "cat"), later[0])
-    return _worker_of(worker, children) or worker
+    """Return the first worker, if `pid` is a supervisor. That may be a supervisor in its turn."""
+    for child in children.get(pid, ()):
+        named = re.fullmatch(rf"{GUARD_NAME}([0-9]+)", name_of(child) or "")
+        if named and (worker := int(named[1])) in children[pid]:
+            return _worker_of(worker, children) or worker
+    return None
 
 
 def computing(machine: Machine, notices: Notices) -> dict[PciAddress, GpuHolder]:

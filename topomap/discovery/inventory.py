@@ -72,7 +72,7 @@ class Inventory:
 
     @cached_property
     def full(self) -> Catalog:
-        from topomap.discovery.matching import check_variables
+        from topomap.discovery.opencl_matches import check_variables
 
         check_variables(self._matches, self._drivers, self._source.env, self.opencl_warnings)
         return self._catalog(self._matches, self._disguised)
@@ -125,7 +125,7 @@ class Inventory:
     @cached_property
     def _matches(self) -> dict[str, Match]:
         """Where each OpenCL device is. On a live machine this asks the drivers."""
-        from topomap.discovery.matching import match_devices
+        from topomap.discovery.opencl_matches import match_devices
         from topomap.probe.resolver import Existing
 
         queries = {address: vendor.opencl_query for address, vendor in self.owners.items()}

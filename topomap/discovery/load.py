@@ -4,24 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
-from topomap.discovery.expressions import cpu_set
 from topomap.discovery.machine import Machine
+from topomap.discovery.selectors.expressions import cpu_set
 from topomap.discovery.source import Source, open_live, open_path
 from topomap.model.arguments import NumbersOrSelectors
-from topomap.model.device import Device
 from topomap.model.drivers import Answer
-from topomap.model.errors import ParseError, SelectorError, quoted
+from topomap.model.errors import ParseError, quoted
 from topomap.vendors import visibility
-
-if TYPE_CHECKING:
-    import pyopencl
-
-    from topomap.compute.subdevices import SubDevice
-
-# In a test: the recorded device for which each real one last stood in, by pyopencl's handle.
-STAND_INS: dict[int, Device] = {}
 
 
 def load(
@@ -72,46 +62,6 @@ def _seconds(value: str | float) -> float:
     except ValueError:
         pass
     raise ParseError(f"the driver timeout {quoted(str(value))} is not 0 to 86400 seconds")
-
-
-def locate(
-    cl_device: pyopencl.Device | pyopencl.CommandQueue | pyopencl.Context | SubDevice,
-) -> Device:
-    """The `Device` of a pyopencl device, a queue, or a context that has one device.
-
-    A sub-device gives the device that it is part of.
-    """
-    import pyopencl
-
-    from topomap.probe.opencl import named_devices
-
-    if isinstance(cl_device, pyopencl.Context):
-        if len(devices := cl_device.devices) != 1:
-            raise SelectorError(f"the context has {len(devices)} devices; give one, or a queue")
-        cl_device = devices[0]
-    elif isinstance(cl_device, pyopencl.CommandQueue):
-        cl_device = cl_device.device
-    cl_device = getattr(cl_device, "cl_device", cl_device)
-    if not isinstance(cl_device, pyopencl.Device):
-        kind = type(cl_device).__name__
-        raise SelectorError(f"locate takes a pyopencl.Device, a queue or a context, not {kind}")
-    if recorded := STAND_INS.get(cl_device.int_ptr):
-        return recorded
-    # A driver that is registered twice lists a device twice. Its first name stands.
-    positions = {device: name for name, device in reversed(named_devices().items())}
-    while cl_device not in positions:
-        parent = cl_device.parent_device
-        if parent is None:
-            raise SelectorError(f"no OpenCL platform lists {cl_device.name}")
-        cl_device = parent
-    return load_in_process().device(positions[cl_device])
-
-
-def load_in_process() -> Machine:
-    """This machine, with the OpenCL devices that pyopencl lists in this very process."""
-    from topomap.probe.opencl import describe_platforms
-
-    return with_opencl(load(), describe_platforms())
 
 
 def with_opencl(machine: Machine, platforms: object) -> Machine:

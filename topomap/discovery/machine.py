@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Self
 import topomap
 from topomap.discovery.bus import Bus
 from topomap.discovery.drivers import Drivers
-from topomap.discovery.expressions import evaluate
 from topomap.discovery.hints import Hints
 from topomap.discovery.inventory import Catalog, Inventory
-from topomap.discovery.selectors import select, targets
+from topomap.discovery.selectors.expressions import evaluate
+from topomap.discovery.selectors.forms import select, targets
 from topomap.discovery.source import Source
 from topomap.discovery.warnings import warnings_so_far
 from topomap.model.address import PciAddress
@@ -155,7 +155,7 @@ class Machine:
     @cached_property
     def tree(self) -> networkx.DiGraph[str]:
         """What holds what, from `machine` down. Node ids are selectors; nodes carry `kind`."""
-        from topomap.discovery.tree import build_tree
+        from topomap.discovery.containment import build_tree
 
         return build_tree(self)
 

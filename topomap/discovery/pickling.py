@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
-from topomap.discovery.record import recording
+from topomap.discovery.recording import recording
 from topomap.discovery.source import Source, open_live, open_tree
 from topomap.formats.archive import read_archive
 from topomap.formats.pseudonyms import Pseudonyms, RealNames

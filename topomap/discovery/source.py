@@ -1,7 +1,6 @@
 """Opens a machine: this one, a folder, an archive or an hwloc file."""
 
 import os
-import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from topomap.model.hardware import Hardware, HwlocGpus
 from topomap.sysfs.cgroup import read_status
 from topomap.sysfs.files import Files
 from topomap.sysfs.hardware import SysfsHardware
+from topomap.sysfs.own_mask import process_cpus
 from topomap.sysfs.tree import Folder, LiveRoot, MemoryTree, Tree
 from topomap.vendors import gpu_memory_nodes
 
@@ -23,9 +23,6 @@ RECORDING_MARK = "proc/topomap-recording"
 
 # Binding exports the mask that it found and the one that it applied.
 FOUND_CPUS, APPLIED_CPUS = "TOPOMAP_FOUND_CPUS", "TOPOMAP_APPLIED_CPUS"
-# Each mask that a single thread was given, and the process's at the time. It goes by mask, since
-# the threads that a bound thread starts inherit that.
-THREAD_MASKS: dict[CpuSet, CpuSet] = {}
 
 
 class Source(NamedTuple):
@@ -57,18 +54,6 @@ class Source(NamedTuple):
     def cgroup_cpus(self) -> CpuSet:
         """The online CPUs of the cgroup, whatever the mask."""
         return self.hardware.online & (self.hardware.cgroup.cpus or self.hardware.online)
-
-
-def current_cpus() -> CpuSet:
-    """The calling thread's affinity."""
-    if sys.platform == "linux":
-        return CpuSet(os.sched_getaffinity(0))
-    return CpuSet(range(os.cpu_count() or 1))
-
-
-def process_cpus() -> CpuSet:
-    """The same or, if topomap gave that to a single thread, the process's."""
-    return THREAD_MASKS.get(mask := current_cpus(), mask)
 
 
 def starting_cpus(

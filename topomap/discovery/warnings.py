@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from topomap.discovery.selectors import selector_warnings
+from topomap.discovery.selectors.forms import selector_warnings
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 

@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 from typing import Any, Literal
 
 from topomap.discovery.machine import Machine
-from topomap.discovery.selectors import split
+from topomap.discovery.selectors.forms import split
 from topomap.model.arguments import Selector, is_selector
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from functools import cache
 
 from topomap.discovery.machine import Machine
-from topomap.discovery.names import NoMatch
-from topomap.discovery.ranges import parse_indices
-from topomap.discovery.selectors import split, targets
+from topomap.discovery.selectors.forms import split, targets
+from topomap.discovery.selectors.names import NoMatch
+from topomap.discovery.selectors.ranges import parse_indices
 from topomap.discovery.warnings import warnings_for
 from topomap.model.arguments import NumbersOrSelectors, as_text, numbers_or_text
 from topomap.model.cpuset import CpuSet

@@ -3,8 +3,8 @@
 import re
 from itertools import islice
 
-from topomap.discovery.expressions import cpu_set
 from topomap.discovery.machine import Machine
+from topomap.discovery.selectors.expressions import cpu_set
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError, quoted
 from topomap.placement.cores import ordered_cores

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import psutil
 
-from topomap.binding.affinity import bind_process
+from topomap.binding.masks import bind_process
 from topomap.decision.moves import divide, new_cpus
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet

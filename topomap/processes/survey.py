@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from topomap.binding.affinity import thread_masks
-from topomap.decision.conflicts import openmp_binds
-from topomap.decision.launchers import read_rank
-from topomap.decision.state import read_state
+from topomap.binding.masks import thread_masks
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import read_rank
+from topomap.environ.openmp import openmp_binds
+from topomap.environ.state import read_state
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices, ParseError, TopomapError, listing, printable
@@ -143,7 +143,7 @@ def inspect(machine: Machine, pid: int, use: Use, worker: int | None = None) -> 
         state = read_state(environment_of(worker))
     # What topomap gave the process counts for as long as the process stays within it.
     placement = state.placement if state.placement and cpus <= state.placement.cpus else None
-    holder = state.holders[0] if placement and state.holders else None
+    enclosure = state.enclosures[0] if placement and state.enclosures else None
     if placement and placement.fit == "package":  # It was given its package's spare cores.
         near = near.union(*(package for package in machine.packages if package & near))
     verdict = _verdict(use, cpus, near)
@@ -164,7 +164,7 @@ def inspect(machine: Machine, pid: int, use: Use, worker: int | None = None) -> 
     if far > 0.5:
         notes.append(f"{far:.0%} of its memory is on a far node; `topomap pin --migrate` moves it")
     is_far = verdict in ("remote", "unpinned") or far > 0.5
-    if verdict == "unpinned" and holder and holder.keeps_cpuset:
+    if verdict == "unpinned" and enclosure and enclosure.keeps_cpuset:
         notes.append("as its job's only worker, it keeps all of the job's cpuset")
         is_far = False
     room = placement.cpus if placement else (cpus | near) if openmp_binds(env) else cpus
@@ -183,7 +183,7 @@ def inspect(machine: Machine, pid: int, use: Use, worker: int | None = None) -> 
         rank=_rank(env),
         is_far=is_far,
         thread_masks=masks,
-        shares_cores=bool(holder and holder.sharing),
+        shares_cores=bool(enclosure and enclosure.sharing),
         room=room,
         is_placed=is_placed,
     )
@@ -194,8 +194,8 @@ def _rank(env: Mapping[str, str]) -> int | None:
         if me := read_rank(env):
             return me.rank
     # A follower's rank has no size, and is always 0.
-    holders = (h for h in read_state(env).holders if h.gave_rank or (h.rank and h.rank[1]))
-    return next((holder.rank[0] for holder in holders if holder.rank), None)
+    enclosures = (h for h in read_state(env).enclosures if h.gave_rank or (h.rank and h.rank[1]))
+    return next((enclosure.rank[0] for enclosure in enclosures if enclosure.rank), None)
 
 
 def _verdict(use: Use, cpus: CpuSet, near: CpuSet) -> str:
@@ -231,11 +231,11 @@ def _note_sharing(machine: Machine, processes: list[Process], families: Families
     sharers = {p.pid for p in processes if p.shares_cores}
     core_of = machine.core_numbers
     pinned = [p for p in processes if p.devices and p.cpus != machine.cpus]
-    holders: dict[CpuSet, dict[int, None]] = {}  # the workers that have each set of cores
+    enclosures: dict[CpuSet, dict[int, None]] = {}  # the workers that have each set of cores
     cores = {cpus: CpuSet(core_of[cpu] for cpu in cpus) for cpus in {p.cpus for p in pinned}}
     for process in pinned:
-        holders.setdefault(cores[process.cpus], {})[process.worker or process.pid] = None
-    overlapping = cache(lambda own: [pids for other, pids in holders.items() if other & own])
+        enclosures.setdefault(cores[process.cpus], {})[process.worker or process.pid] = None
+    overlapping = cache(lambda own: [pids for other, pids in enclosures.items() if other & own])
     servers = cache(families.servers_of)
 
     def noted(process: Process) -> Process:

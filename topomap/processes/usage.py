@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from topomap.decision.state import FOLLOW, PLACEMENT, read_state
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
+from topomap.environ.state import FOLLOW, PLACEMENT, read_state
 from topomap.model.address import PciAddress, as_address
 from topomap.model.device import Device
 from topomap.model.errors import Notices
@@ -16,7 +16,7 @@ from topomap.sysfs.process import (
     initial_environment,
     open_files,
     parent_of,
-    records_of,
+    state_files_of,
 )
 from topomap.vendors import visibility_variables
 from topomap.vendors.base import GpuUser
@@ -119,7 +119,7 @@ def environment_of(pid: int) -> dict[str, str]:
 
 def _record(pid: int) -> dict[str, str]:
     """The state that a pinned process keeps open, as the variable that holds it."""
-    records = ({PLACEMENT: text} for text in records_of(pid))
+    records = ({PLACEMENT: text} for text in state_files_of(pid))
     return next((record for record in records if read_state(record).placement), {})
 
 

@@ -3,12 +3,17 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from topomap.model.thread_libraries import OPENMP_RUNTIMES, library_of
 
-RECORD = "topomap"  # the name of the memfd in which a pinned process keeps its state
-_LONGEST_RECORD = 1 << 20
+STATE_FILE = "topomap"  # the name of the memfd in which a pinned process keeps its state
+_LONGEST_STATE = 1 << 20
+_PF_FORKNOEXEC = 0x40
+# A supervisor's guard process takes this name, followed by the id of the first worker. Any user can
+# read that, and so learn which command a claim is for.
+GUARD_NAME = "guard:"
 
 
 def initial_environment(pid: int | str) -> dict[str, str] | None:
@@ -34,52 +39,77 @@ def _descriptors(pid: int | str) -> dict[int, str]:
     return paths
 
 
-def record_descriptors(pid: int | str) -> list[int]:
+def state_file_descriptors(pid: int | str) -> list[int]:
     """Raises OSError if the process cannot be read."""
-    return [n for n, path in _descriptors(pid).items() if path == f"/memfd:{RECORD} (deleted)"]
+    return [n for n, path in _descriptors(pid).items() if path == f"/memfd:{STATE_FILE} (deleted)"]
 
 
-def records_of(pid: int) -> list[str]:
-    """The texts of a process's records, newest first. A program may have put anything there."""
+def state_files_of(pid: int) -> list[str]:
+    """The texts of a process's state files, newest first. A program may have put anything there."""
     found = []
     with contextlib.suppress(OSError):
-        for number in record_descriptors(pid)[:8]:
+        for number in state_file_descriptors(pid)[:8]:
             # The number may have become a pipe's or a terminal's since it was listed.
             file = os.open(f"/proc/{pid}/fd/{number}", os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
             try:
-                found.append((os.fstat(file).st_mtime_ns, os.pread(file, _LONGEST_RECORD, 0)))
+                found.append((os.fstat(file).st_mtime_ns, os.pread(file, _LONGEST_STATE, 0)))
             finally:
                 os.close(file)
     return [os.fsdecode(content) for _, content in sorted(found, reverse=True)]
 
 
-def parent_of(pid: int) -> int | None:
-    return _stat_field(pid, 4)
+class Stat(NamedTuple):
+    """The fields of /proc/PID/stat that topomap uses."""
+
+    name: str  # as `ps -e` shows it; the process may have chosen any text
+    state: str  # "R" while it runs or waits for a CPU
+    parent: int
+    flags: int
 
 
-def start_of(pid: int) -> int | None:
-    """In clock ticks since boot."""
-    return _stat_field(pid, 22)
-
-
-def _stat_field(pid: int, number: int) -> int | None:
-    """Numbered as in proc(5)."""
+def read_stat(folder: str) -> Stat | None:
+    """Read the stat file of a process's or a thread's folder. Returns None if that has ended."""
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            return int(file.read().rpartition(b")")[2].split()[number - 3])
+        with open(f"{folder}/stat", errors="replace") as file:
+            head, _, tail = file.read().rpartition(")")  # The name may hold parentheses too.
+        fields = tail.split()
+        return Stat(
+            name=head.partition("(")[2],
+            state=fields[0],
+            parent=int(fields[1]),
+            flags=int(fields[6]),
+        )
     except (OSError, IndexError):
         return None
 
 
+def parent_of(pid: int) -> int | None:
+    stat = read_stat(f"/proc/{pid}")
+    return stat.parent if stat else None
+
+
+def name_of(pid: int) -> str | None:
+    stat = read_stat(f"/proc/{pid}")
+    return stat.name if stat else None
+
+
+def ancestors(pid: int) -> Iterator[int]:
+    """Yield a process's parent, then that one's parent, and so on as far as /proc shows."""
+    visited = {pid}  # A number that is used again during the walk could make a circle.
+    while (parent := parent_of(pid)) and parent not in visited:
+        visited.add(parent)
+        yield parent
+        pid = parent
+
+
 def runnable_threads(pid: int) -> int:
-    """How many of a process's threads run, or wait for a CPU, at this moment."""
-    count = 0
-    with contextlib.suppress(OSError):  # The process has ended.
-        for thread in os.listdir(f"/proc/{pid}/task"):
-            path = f"/proc/{pid}/task/{thread}/stat"
-            with contextlib.suppress(OSError), open(path, "rb") as file:
-                count += file.read().rpartition(b")")[2].startswith(b" R")
-    return count
+    """Return how many of a process's threads run, or wait for a CPU, at this moment."""
+    try:
+        threads = os.listdir(f"/proc/{pid}/task")
+    except OSError:  # The process has ended.
+        return 0
+    stats = (read_stat(f"/proc/{pid}/task/{thread}") for thread in threads)
+    return sum(stat.state == "R" for stat in stats if stat)
 
 
 def mapped_names(pid: int) -> set[str]:
@@ -89,15 +119,6 @@ def mapped_names(pid: int) -> set[str]:
             return {line.rpartition("/")[2].strip() for line in file if "/" in line}
     except OSError:
         return set()
-
-
-def name_of(pid: int) -> str | None:
-    """As `ps -e` shows it. The process may have chosen any text."""
-    try:
-        with open(f"/proc/{pid}/comm", errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return None
 
 
 def arguments_of(pid: int) -> list[str]:
@@ -110,12 +131,8 @@ def arguments_of(pid: int) -> list[str]:
 
 def is_forked() -> bool:
     """Whether this process came from a fork, with no exec since. True if /proc does not say."""
-    try:
-        with open("/proc/self/stat", "rb") as file:
-            flags = int(file.read().rpartition(b")")[2].split()[6])
-    except (OSError, IndexError):
-        return True
-    return bool(flags & 0x40)  # PF_FORKNOEXEC
+    stat = read_stat("/proc/self")
+    return stat is None or bool(stat.flags & _PF_FORKNOEXEC)
 
 
 def cgroups_of(pid: int) -> str | None:

@@ -10,12 +10,13 @@ from unittest import mock
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier, change_environment
-from topomap.binding.pool import WorkerPool
-from topomap.decision import state
-from topomap.decision.launchers import rank_variables
 from topomap.decision.request import Binding
-from topomap.discovery.load import STAND_INS, load
+from topomap.discovery.load import load
+from topomap.discovery.locate import forget_stand_ins
 from topomap.discovery.machine import Machine
+from topomap.environ import state
+from topomap.environ.launchers import rank_variables
+from topomap.launch.pool import WorkerPool
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
@@ -122,12 +123,12 @@ def stand_in(
     own, recorder = {**dict.fromkeys(cleared), **machine.env}, _Recorder(noted)
     with contextlib.ExitStack() as undo:
         undo.callback(change_environment, recorder.found)
-        undo.callback(STAND_INS.clear)
+        undo.callback(forget_stand_ins)
         recorder.export(own)
         for target, substitute in {
             "discovery.load.open_live": lambda: source._replace(env=dict(os.environ)),
             "binding.apply.APPLIER": recorder,
-            "binding.pool.WorkerPool.__init__": start_and_note,
+            "launch.pool.WorkerPool.__init__": start_and_note,
         }.items():
             undo.enter_context(mock.patch(f"topomap.{target}", substitute))
         yield noted

@@ -10,8 +10,8 @@ import signal
 import time
 from collections.abc import Callable, Sequence
 
-from topomap.binding.witness import sent_by_terminal
-from topomap.binding.workers import Workers
+from topomap.launch.witness import sent_by_terminal
+from topomap.launch.workers import Workers
 
 GRACE = 5.0  # the seconds that a job gets between TERM and KILL, once a worker has failed
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from topomap.discovery.selectors import targets
+from topomap.discovery.selectors.forms import targets
 from topomap.model.arguments import NumbersOrSelectors, Selector, numbers_or_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus

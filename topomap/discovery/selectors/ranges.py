@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from topomap.discovery.names import REGIONS, NoMatch, counted_groups, numbered, runtimes
+from topomap.discovery.selectors.names import REGIONS, NoMatch, counted_groups, numbered, runtimes
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import quoted

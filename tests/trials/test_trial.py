@@ -11,7 +11,7 @@ import pytest
 
 import topomap
 from tests.helpers import TOPOMAP, wait_until
-from topomap.processes.paired import Comparison, order
+from topomap.trials.paired import Comparison, order
 
 
 def verdicts(rng, speeds, outliers=0.0):

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from types import UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin
 
-from topomap.decision.launchers import launcher_variables
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS
+from topomap.environ.launchers import launcher_variables
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.placement.options import Options, with_defaults
@@ -26,7 +26,7 @@ VARIABLES = (
     "TOPOMAP_DEVICE",
     "TOPOMAP_DEVICE_INDEX",
 )
-_DEEPEST = 16  # the holders that are kept, so that the variable stays small
+_DEEPEST = 16  # the enclosures that are kept, so that the variable stays small
 
 
 class Sharing(NamedTuple):
@@ -36,7 +36,7 @@ class Sharing(NamedTuple):
     threads: int
 
 
-class Holder(NamedTuple):
+class Enclosure(NamedTuple):
     """A placement that was applied to this process or an ancestor."""
 
     cpus: CpuSet
@@ -75,7 +75,7 @@ class State(NamedTuple):
     placement: Placement | None = None
     worker: Mapping[str, str] = {}  # the variables that tell one worker from the next
     pid: int | None = None
-    holders: tuple[Holder, ...] = ()  # innermost first
+    enclosures: tuple[Enclosure, ...] = ()  # innermost first
     exported: Mapping[str, str] = {}  # other programs' variables that topomap set
     first_found: CpuSet | None = None  # the mask before any binding, here or in an ancestor
     defaults: str = ""  # TOPOMAP_OPTIONS
@@ -91,14 +91,14 @@ class State(NamedTuple):
 
 def state_variables(state: State, found: CpuSet) -> dict[str, str]:
     assert state.placement is not None
-    holders = [_fields(each) for each in state.holders[:_DEEPEST]]
-    document = {**state._asdict(), "placement": state.placement.as_json(), "holders": holders}
+    enclosures = [_fields(each) for each in state.enclosures[:_DEEPEST]]
+    document = {**state._asdict(), "placement": state.placement.as_json(), "enclosures": enclosures}
     masks = {FOUND_CPUS: str(found), APPLIED_CPUS: str(state.placement.cpus)}
     text = json.dumps(document, separators=(",", ":"), default=str)
     return {PLACEMENT: text, **(masks if state.placement.applied else {})}
 
 
-def _fields(record: Holder | Job) -> dict[str, object]:
+def _fields(record: Enclosure | Job) -> dict[str, object]:
     return record._asdict() | {"sharing": record.sharing and record.sharing._asdict()}
 
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.placement.values import Placement
-from topomap.views.drawing import GAP, Block, boxed, flow, label, stack
 from topomap.views.outline import Branch, Leaf, brief, fold
-from topomap.views.svg_colours import GREYED, HOST_BRIDGE, KINDS, OTHER, WHITE, worker_colour
+from topomap.views.svg.colours import GREYED, HOST_BRIDGE, KINDS, OTHER, WHITE, worker_colour
+from topomap.views.svg.drawing import GAP, Block, boxed, flow, label, stack
 
 _CHIP = 172
 _INSIDE = _CHIP - 2 * GAP

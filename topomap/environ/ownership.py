@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from topomap.decision.state import read_job, read_state
+from topomap.environ.state import read_job, read_state
 from topomap.model.cpuset import CpuSet
 from topomap.model.thread_libraries import thread_counts
 

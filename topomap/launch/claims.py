@@ -14,7 +14,7 @@ from topomap.placement.options import Options
 from topomap.placement.picking import TooFewFree, pick
 from topomap.placement.values import Picked
 from topomap.sysfs.pci import PCI
-from topomap.sysfs.process import parent_of
+from topomap.sysfs.process import ancestors
 
 _PAUSE = 0.5  # seconds between looks
 _TURN = 5.0  # how long to wait for others to finish choosing; one of them may be stopped
@@ -48,9 +48,7 @@ def _check_not_ours(
     machine: Machine, options: Options, holders: Mapping[PciAddress, GpuHolder]
 ) -> None:
     """It is no use to wait for this process, or for one that waits for it."""
-    family = [os.getpid()]
-    while (parent := parent_of(family[-1])) and parent not in family:
-        family.append(parent)
+    family = {os.getpid(), *ancestors(os.getpid())}
     try:
         pick(machine, options, {gpu: each for gpu, each in holders.items() if each.pid in family})
     except TooFewFree as error:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NoReturn
 
-from topomap.binding import record
+from topomap.binding import state_file
 from topomap.binding.apply import change_environment
 from topomap.model.errors import BindError, TopomapError, quoted
 from topomap.sysfs.process import initial_environment
@@ -47,7 +47,7 @@ def become(path: str, command: Sequence[str]) -> NoReturn:
     # Python ignores these two from its start, and keeps no record of whether its caller did.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
-    record.pass_on()
+    state_file.pass_on()
     try:
         try:
             os.execv(path, list(command))

@@ -11,8 +11,8 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from topomap.binding.witness import Witness
-from topomap.sysfs.process import children_by_parent, descendants
+from topomap.launch.witness import Witness
+from topomap.sysfs.process import GUARD_NAME, children_by_parent, descendants
 
 ENDING = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT}
 _STOPPING = {signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
@@ -25,6 +25,7 @@ _OTHERS = {
     signal.SIGXCPU,
 }
 _PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_KILL = 5.0  # seconds; a process that is stuck in a driver cannot be killed
 
@@ -45,7 +46,6 @@ class Workers:
         # Earlier children, such as the tee of a shell that exec'd us, are not ours to end.
         self._inherited = set(children_by_parent().get(os.getpid(), ()))
         self._at_terminal = _has_terminal()
-        # discovery/holders.py tells the workers from these two by the order in which they start.
         self._start_guard()
         self._witness = Witness() if self._at_terminal else None
 
@@ -61,7 +61,9 @@ class Workers:
             os.close(self._to_guard)
             # The pipe brings each worker's id, and its negative once it ends.
             with os.fdopen(from_us, "rb") as pipe:
-                news = set(map(int, pipe.read().split()))
+                first = pipe.readline()
+                _set_own_name(GUARD_NAME.encode() + first.strip())
+                news = set(map(int, (first + pipe.read()).split()))
             self._started = [pid for pid in news if pid > 0]
             self.running = {pid for pid in self._started if -pid not in news}
             self._kill_workers()
@@ -70,7 +72,7 @@ class Workers:
 
     def _tell_guard(self, number: int) -> None:
         with contextlib.suppress(OSError):  # Somebody has killed the guard.
-            os.write(self._to_guard, b"%d " % number)
+            os.write(self._to_guard, b"%d\n" % number)
 
     def start(self, starter: Callable[[], int]) -> None:
         """Call a function in a forked process. What it returns is that process's status."""
@@ -173,6 +175,10 @@ class Workers:
 
 def _prctl(option: int, value: int) -> None:
     ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+
+
+def _set_own_name(name: bytes) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_NAME, name)
 
 
 def _signal_all(targets: Iterable[int], number: int) -> None:

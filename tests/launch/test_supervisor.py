@@ -14,7 +14,7 @@ from tests.helpers import TOPOMAP, shell, wait_until
 IMPATIENT = (
     sys.executable,
     "-c",
-    "import sys, topomap.binding.supervisor as s, topomap.cli.main as m; "
+    "import sys, topomap.launch.supervisor as s, topomap.cli.main as m; "
     "s.GRACE = 0; sys.exit(m.main())",
 )
 

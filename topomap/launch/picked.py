@@ -39,7 +39,7 @@ def picked_job(
         if wait is None or not machine.is_live:
             picked = pick(machine, request.options, computing(machine, notices) | claims(machine))
         else:
-            from topomap.binding.claims import claimed  # It needs fcntl, which Windows lacks.
+            from topomap.launch.claims import claimed  # It needs fcntl, which Windows lacks.
 
             if wait:
                 _check_possible(machine, request, notices, how)

@@ -5,8 +5,8 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 
-from topomap.discovery.source import THREAD_MASKS, current_cpus, process_cpus
 from topomap.model.cpuset import CpuSet
+from topomap.sysfs.own_mask import current_cpus, process_cpus, set_thread_bindings, thread_bindings
 from topomap.sysfs.process import has_own_proc
 
 _bound: dict[int, CpuSet] = {}  # the threads that were given masks of their own
@@ -14,7 +14,7 @@ _bound: dict[int, CpuSet] = {}  # the threads that were given masks of their own
 
 def _forget_threads() -> None:
     _bound.clear()
-    THREAD_MASKS.clear()
+    set_thread_bindings({})
 
 
 if hasattr(os, "register_at_fork"):  # The mask of the thread that forks is the child's whole mask.
@@ -67,7 +67,7 @@ def bind_thread(cpus: CpuSet) -> CpuSet:
     around = process_cpus()
     os.sched_setaffinity(0, cpus)
     _bound[_thread.get_native_id()] = actual = current_cpus()
-    THREAD_MASKS[actual] = around
+    set_thread_bindings(thread_bindings() | {actual: around})
     return actual
 
 
@@ -95,13 +95,15 @@ def thread_restorer() -> Callable[[], bool]:
     def restore() -> bool:
         if (own := _bound.pop(thread, None)) is None:
             return False
-        now = THREAD_MASKS.get(own, around)  # The process's block may have ended meanwhile.
+        bindings = thread_bindings()
+        now = bindings.get(own, around)  # The process's block may have ended meanwhile.
         with contextlib.suppress(OSError):  # The thread may be gone, or its old CPUs offline.
             os.sched_setaffinity(thread, before if was_bound or now == around else now)
         if was_bound:
-            _bound[thread], THREAD_MASKS[before] = before, now
+            _bound[thread], bindings[before] = before, now
         if own not in _bound.values():
-            THREAD_MASKS.pop(own, None)
+            bindings.pop(own, None)
+        set_thread_bindings(bindings)
         return True
 
     return restore
@@ -110,7 +112,7 @@ def thread_restorer() -> Callable[[], bool]:
 def masks_restorer() -> Callable[[], None]:
     """A function that puts every thread's present mask back, unless it binds itself meanwhile."""
     before, default = thread_masks(os.getpid()), process_cpus()
-    bound, given = dict(_bound), dict(THREAD_MASKS)
+    bound, given = dict(_bound), thread_bindings()
 
     def restore() -> None:
         me = _thread.get_native_id()
@@ -118,7 +120,7 @@ def masks_restorer() -> Callable[[], None]:
         _restore_masks(before | since, default)
         _forget_threads()
         _bound.update(bound | since)
-        THREAD_MASKS.update(given | dict.fromkeys(since.values(), default))
+        set_thread_bindings(given | dict.fromkeys(since.values(), default))
 
     return restore
 

@@ -8,7 +8,9 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, nearest_cpus
 from topomap.model.parts import positions
 from topomap.placement.values import Placement
-from topomap.views.drawing import (
+from topomap.views.outline import gpu_list
+from topomap.views.svg.colours import CORE, E_CORE, GREYED, WHITE, worker_colour
+from topomap.views.svg.drawing import (
     GAP,
     Block,
     boxed,
@@ -22,8 +24,6 @@ from topomap.views.drawing import (
     stroke,
     text_width,
 )
-from topomap.views.outline import gpu_list
-from topomap.views.svg_colours import CORE, E_CORE, GREYED, WHITE, worker_colour
 from topomap.views.text import counted, numbers, size
 
 _LEAST = 136  # room for the title of a box with few cores

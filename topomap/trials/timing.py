@@ -11,10 +11,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 from topomap.binding.apply import change_environment
-from topomap.binding.launch import CannotRun, become
-from topomap.binding.supervisor import GRACE
-from topomap.binding.workers import ENDING, Workers
-from topomap.processes.metric import Match, last_match
+from topomap.launch.execute import CannotRun, become
+from topomap.launch.supervisor import GRACE
+from topomap.launch.workers import ENDING, Workers
+from topomap.trials.metric import Match, last_match
 
 _CHUNK = 1 << 16  # bytes read at once, and characters of one line that are kept
 _TAIL, _TAIL_LINES = 4000, 20

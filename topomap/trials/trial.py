@@ -11,15 +11,15 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from topomap.binding.launch import find_program
 from topomap.binding.log import LOG
 from topomap.decision.defaults import VARIABLE, read_defaults
+from topomap.launch.execute import find_program
 from topomap.model.arguments import plain
 from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
-from topomap.processes.metric import Reading, read_number
-from topomap.processes.paired import Comparison, order
-from topomap.processes.timing import Run, run_once
-from topomap.processes.verdict import Arm, Logged, Results, conclusion, trial_warnings
+from topomap.trials.metric import Reading, read_number
+from topomap.trials.paired import Comparison, order
+from topomap.trials.timing import Run, run_once
+from topomap.trials.verdict import Arm, Logged, Results, conclusion, trial_warnings
 
 _MOST_ROUNDS = 1000
 _ASSIGNMENT = r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)"

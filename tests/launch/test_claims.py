@@ -116,7 +116,7 @@ assert worker.devices == ("gpu:1",) and "gpu:0 used by process 1" in worker.reas
 
 def test_a_lock_that_cannot_be_seen_still_counts(run):
     run("""
-from topomap.binding import claims
+from topomap.launch import claims
 job = start("1"); job.stdout.readline()
 claims.claims = lambda machine: {}
 with topomap.claim(1) as placement:

@@ -8,8 +8,11 @@ from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.parts import NumaNode, memory_home, nodes_of, positions
 from topomap.placement.values import Placement, Plan
-from topomap.views import svg_colours as colours
-from topomap.views.drawing import (
+from topomap.views.outline import Branch, memory_speeds, node_detail, outline, summary
+from topomap.views.svg import colours
+from topomap.views.svg.cores import Cores
+from topomap.views.svg.devices import Devices, chip
+from topomap.views.svg.drawing import (
     FONT,
     GAP,
     Block,
@@ -23,10 +26,7 @@ from topomap.views.drawing import (
     stack,
     stroke,
 )
-from topomap.views.outline import Branch, memory_speeds, node_detail, outline, summary
-from topomap.views.svg_cores import Cores
-from topomap.views.svg_devices import Devices, chip
-from topomap.views.svg_links import links_panel
+from topomap.views.svg.links import links_panel
 from topomap.views.text import numbers
 
 _PANEL, _PAD, _INDENT = 600, 10, 16

@@ -8,8 +8,8 @@ import contextlib
 import json
 import os
 
-from topomap.decision.state import PLACEMENT
-from topomap.sysfs.process import RECORD, record_descriptors
+from topomap.environ.state import PLACEMENT
+from topomap.sysfs.process import STATE_FILE, state_file_descriptors
 
 _LOWEST = 10  # Shell scripts take 0 to 9 without asking.
 _MODE = 0o444  # This tells a record from a program's own memfd of that name.
@@ -42,7 +42,7 @@ def _names_a_device(state: str) -> bool:
 
 
 def _make(content: bytes) -> None:
-    copies = [os.memfd_create(RECORD, os.MFD_CLOEXEC)]
+    copies = [os.memfd_create(STATE_FILE, os.MFD_CLOEXEC)]
     try:
         os.write(copies[0], content)
         os.fchmod(copies[0], _MODE)
@@ -73,7 +73,7 @@ def _close() -> None:
 
 def _close_inherited() -> None:
     with contextlib.suppress(OSError):
-        for descriptor in record_descriptors("self"):
+        for descriptor in state_file_descriptors("self"):
             if descriptor >= _LOWEST and os.fstat(descriptor).st_mode & 0o777 == _MODE:
                 os.close(descriptor)
 

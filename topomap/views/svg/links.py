@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 from topomap.discovery.interconnect import DIRECT
 from topomap.discovery.machine import Machine
-from topomap.views.drawing import (
+from topomap.views.outline import gpu_list
+from topomap.views.svg.colours import GREYED, NODE, WHITE, link_colour
+from topomap.views.svg.drawing import (
     GAP,
     LINE,
     Block,
@@ -20,8 +22,6 @@ from topomap.views.drawing import (
     stack,
     text_width,
 )
-from topomap.views.outline import gpu_list
-from topomap.views.svg_colours import GREYED, NODE, WHITE, link_colour
 from topomap.views.text import counted
 
 _ROW = 17

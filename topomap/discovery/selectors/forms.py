@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
-from topomap.discovery.names import (
+from topomap.discovery.selectors.names import (
     REGIONS,
     NoMatch,
     by_address,
@@ -18,7 +18,7 @@ from topomap.discovery.names import (
     region,
     runtimes,
 )
-from topomap.discovery.ranges import expand, within
+from topomap.discovery.selectors.ranges import expand, within
 from topomap.model.address import as_address
 from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet

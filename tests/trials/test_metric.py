@@ -6,7 +6,7 @@ import re
 import pytest
 
 import topomap
-from topomap.processes.metric import last_match, read_number
+from topomap.trials.metric import last_match, read_number
 
 BEFORE, AFTER = r"([\d.]+)\w* tok/s", r"rate ([\d.]+)"
 

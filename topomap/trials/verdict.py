@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
-from topomap.processes.paired import Comparison
+from topomap.trials.paired import Comparison
 
 _SMALLEST_GAIN = 0.02  # that it is worth running more rounds to find
 

@@ -1,0 +1,1 @@
+"""What the environment says: launchers, saved state, site defaults, and OpenMP's variables."""

@@ -1,0 +1,1 @@
+"""Starts other processes: exec, the supervisor, the pool, and claims on GPUs."""

@@ -1,0 +1,1 @@
+"""Draws a machine, or a plan, as an SVG picture."""
