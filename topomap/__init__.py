@@ -1,6 +1,22 @@
 """Find the cores, memory and NIC near each GPU, and pin workers to them.
 
-The names in `__all__`, and `topomap.testing`, are the public interface. They are imported on
+At the top of a worker's script:
+
+    import topomap
+
+    placement = topomap.pin()  # moves this process to the cores near its GPU
+    print(placement.cpus, placement.reason)
+
+To look without changing anything, here at a built server with 8 GPUs (`load()` reads this machine):
+
+>>> import topomap
+>>> machine = topomap.load("example")
+>>> print(machine.device("gpu:5").cpus)  # the CPUs near a GPU
+64-127,192-255
+>>> print(topomap.plan(machine)[5].cpus)  # the part of them that its worker would get
+80-95,208-223
+
+The names in `__all__`, and `topomap.testing`, are the public interface. Each name is imported on
 first use, so that `import topomap` costs next to nothing.
 """
 
@@ -50,33 +66,52 @@ if TYPE_CHECKING:
     from topomap.trials.trial import trial
     from topomap.views.svg.picture import svg
 
-_HOMES = {
-    "binding.pin": "pin pinned",
-    "binding.follow": "follow",
-    "launch.picked": "claim",
-    "launch.pool": "WorkerPool",
-    "binding.observe": "current_binding current_placement",
-    "binding.pages": "host_array memory_location move_memory",
-    "compute.choice": "cl_device",
-    "compute.subdevices": "SubDevice subdevices",
-    "compute.workspace": "Workspace",
-    "discovery.load": "load",
-    "discovery.locate": "locate",
-    "discovery.recording": "record",
-    "health.fleet": "diff",
-    "health.watch": "Event watch",
-    "model.address": "PciAddress",
-    "model.cpuset": "CpuSet",
-    "model.device": "Device",
-    "model.errors": "BindError BuildError FormatError OpenCLError ParseError PlanError "
-    "SelectorError TopomapError TopomapWarning",
-    "discovery.machine": "Machine",
-    "model.parts": "Cache Locality NumaNode",
-    "placement.options": "Policy",
-    "decision.plan": "plan",
-    "placement.values": "Fit Placement Plan",
-    "trials.trial": "trial",
-    "views.svg.picture": "svg",
+# The module that defines each public name. A new name goes here, in `__all__`, and in the imports
+# above, since type checkers and editors read only those two.
+_MODULE_OF = {
+    "follow": "topomap.binding.follow",
+    "current_binding": "topomap.binding.observe",
+    "current_placement": "topomap.binding.observe",
+    "host_array": "topomap.binding.pages",
+    "memory_location": "topomap.binding.pages",
+    "move_memory": "topomap.binding.pages",
+    "pin": "topomap.binding.pin",
+    "pinned": "topomap.binding.pin",
+    "cl_device": "topomap.compute.choice",
+    "SubDevice": "topomap.compute.subdevices",
+    "subdevices": "topomap.compute.subdevices",
+    "Workspace": "topomap.compute.workspace",
+    "plan": "topomap.decision.plan",
+    "load": "topomap.discovery.load",
+    "locate": "topomap.discovery.locate",
+    "Machine": "topomap.discovery.machine",
+    "record": "topomap.discovery.recording",
+    "diff": "topomap.health.fleet",
+    "Event": "topomap.health.watch",
+    "watch": "topomap.health.watch",
+    "claim": "topomap.launch.picked",
+    "WorkerPool": "topomap.launch.pool",
+    "PciAddress": "topomap.model.address",
+    "CpuSet": "topomap.model.cpuset",
+    "Device": "topomap.model.device",
+    "BindError": "topomap.model.errors",
+    "BuildError": "topomap.model.errors",
+    "FormatError": "topomap.model.errors",
+    "OpenCLError": "topomap.model.errors",
+    "ParseError": "topomap.model.errors",
+    "PlanError": "topomap.model.errors",
+    "SelectorError": "topomap.model.errors",
+    "TopomapError": "topomap.model.errors",
+    "TopomapWarning": "topomap.model.errors",
+    "Cache": "topomap.model.parts",
+    "Locality": "topomap.model.parts",
+    "NumaNode": "topomap.model.parts",
+    "Policy": "topomap.placement.options",
+    "Fit": "topomap.placement.values",
+    "Placement": "topomap.placement.values",
+    "Plan": "topomap.placement.values",
+    "trial": "topomap.trials.trial",
+    "svg": "topomap.views.svg.picture",
 }
 
 __all__ = [
@@ -88,13 +123,13 @@ __all__ = [
     "plan", "record", "subdevices", "svg", "trial", "watch",
 ]  # fmt: skip
 
-if not TYPE_CHECKING:  # so that type checkers still report a misspelt name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept a misspelt name.
 
     def __getattr__(name: str) -> object:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                return getattr(importlib.import_module(f"topomap.{home}"), name)
-        raise AttributeError(f"module 'topomap' has no attribute '{name}'")
+        """Return a public name, and import its module if this is the first use."""
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'topomap' has no attribute '{name}'")
+        return getattr(importlib.import_module(_MODULE_OF[name]), name)
 
 
 def __dir__() -> list[str]:
