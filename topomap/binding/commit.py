@@ -1,36 +1,75 @@
-"""Commits a binding to this process, and takes it back, in whatever order bindings end."""
+"""Commits a binding to this process, and takes it back, in whatever order bindings end.
+
+A commit saves the steps that would undo it, and is *open* until it is kept or undone. `pin()` keeps
+its commit at once. The commit of `pinned()` is a *block*, which stays open until its `with` ends.
+
+Blocks in different threads or generators need not end in the reverse order of their start. So
+there is one rule: **while another open block has charge of the same thing, a commit that closes
+hands its undo steps over to that block, its heir.** Of two steps that put back the same thing, the
+heir keeps the older. The last block to end thus restores what the first one found.
+
+    The commit is    Its heir is                               Without an heir, its steps are
+    undone           the next block that bound the same        run
+                     process or the same single thread
+    kept             the latest block of the whole process     dropped
+
+A memory policy belongs to one thread, so that step passes only between commits of the same thread.
+A commit for a single thread has no heir if it is kept.
+"""
 
 import _thread
 import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
 from topomap.binding.log import log, signed
 from topomap.decision.request import Binding
 from topomap.environ import state
-from topomap.model.errors import BindError, Notice, Notices, TopomapWarning
+from topomap.model.errors import BindError, Notices, TopomapWarning
 from topomap.sysfs.process import openmp_libraries
 
 if TYPE_CHECKING:
     from topomap.binding.thread_pools import Pools
 
-# Masks and variables belong to the whole process, so one thread changes them at a time.
-lock: Any = _thread.RLock()  # not from threading, which `pin()` need not import
-if hasattr(os, "register_at_fork"):
+# Masks and variables belong to the whole process, so one thread changes them at a time. The lock is
+# for the kernel's threads, and gevent would turn a `threading.RLock` into a lock for coroutines.
+lock: Any = _thread.RLock()
+if hasattr(os, "register_at_fork"):  # A forked child lacks the thread that would release the lock.
     os.register_at_fork(after_in_child=lock._at_fork_reinit)
-_open: list["Commit"] = []  # the bindings that are yet to be undone or kept, oldest first
-_waiting: list[Callable[[], object]] = []
+
+_open: list["Commit"] = []  # oldest first
+_after_last_block: list[Callable[[], object]] = []  # the actions given to `after_blocks`
+
+
+class _Undo(NamedTuple):
+    """The steps that undo a commit, apart from its memory policy. Any of them may be missing."""
+
+    variables: dict[str, str | None]  # the earlier values, with None for a variable that was unset
+    restore_masks: Callable[[], object] | None  # It is for one thread if the binding was.
+    pools: "Pools | None"
+
+    def filled_from(self, newer: Self) -> "_Undo":
+        """Return these steps, and those of `newer` that put back something else."""
+        return _Undo(
+            variables=newer.variables | self.variables,
+            restore_masks=self.restore_masks or newer.restore_masks,
+            pools=self.pools or newer.pools,
+        )
 
 
 class Commit:
-    """Binds this process and exports its variables. Leaving the block undoes that, unless kept.
+    """Binds this process and exports its variables. Leaving a `with` undoes that, unless kept.
 
-    `placement` is as the kernel has it, and `warnings` say what failed. With `strict`, a failure
-    is raised instead, and the process is as it was. A process that is about to exec has no pools.
-    `is_block` says that the caller is not going to keep the binding.
+    Afterwards, `placement` has the CPUs that the kernel gave, and `warnings` say what failed.
+
+    strict     raise BindError for a failure, and leave the process as it was
+    applier    what makes the changes, in place of `apply.APPLIER`
+    has_pools  False leaves thread pools alone, for a process that is about to exec
+    is_block   the caller is not going to keep the binding
     """
 
     def __init__(
@@ -41,153 +80,175 @@ class Commit:
         has_pools: bool = True,
         is_block: bool = False,
     ) -> None:
-        self._applier = applier = applier or applying.APPLIER
-        self.placement, self.warnings = binding.placement, Notices()
-        self._by, self._is_thread = _thread.get_ident(), binding.is_thread
-        self._policy_set: str | None = None
+        self.placement = binding.placement
+        self.warnings = Notices()
+        self._applier = applier or applying.APPLIER
+        self._made_by = threading.get_ident()
+        self._bound_thread = self._made_by if binding.is_thread else None  # None: the whole process
         with lock:
-            # These five put back what the binding changes. Each is empty if it changes nothing.
-            names = () if binding.is_thread else (*binding.variables, *state.VARIABLES)
-            self._env = {name: os.environ.get(name) for name in names}
-            self._masks = applier.save_masks() if binding.binds and not binding.is_thread else None
-            self._thread = applier.save_thread() if binding.binds and binding.is_thread else None
-            self._policy = applier.save_policy() if binding.memory else None
-            self._pools: Pools | None = None
-            if has_pools and (binding.binds or binding.misleads):
-                self._pools = applier.pools(binding, is_block)
-            self.warnings.extend(self._overlaps())
+            self._restore_policy = self._applier.save_policy() if binding.memory else None
+            self._undo = self._save(binding, has_pools, is_block)
+            self._warn_of_overlap()
             _open.append(self)
             try:
-                self._apply(binding)
-                if strict:
-                    raise_faults(self.warnings)
-                actual = binding.actual(self.placement)
-                log(
-                    actual,
-                    self.warnings,
-                    policy=self._policy_set,
-                    is_job=binding.is_job,
-                    is_thread=binding.is_thread,
-                )
+                self._apply(binding, strict)
             except BaseException:
                 self.__exit__()
                 raise
 
-    def _overlaps(self) -> Iterator[Notice]:
-        for other in _open:
-            cpus = other.placement.cpus
-            both_bind = self._masks and other._masks
-            if both_bind and other._by != self._by and cpus != self.placement.cpus:
-                yield Notice(
+    def _save(self, binding: Binding, has_pools: bool, is_block: bool) -> _Undo:
+        """Return the steps that will undo a binding that is about to be applied."""
+        variables = {}
+        if not binding.is_thread:
+            names = (*binding.variables, *state.VARIABLES)
+            variables = {name: os.environ.get(name) for name in names}
+        restore_masks: Callable[[], object] | None = None
+        if binding.binds and binding.is_thread:
+            restore_masks = self._applier.save_thread()
+        elif binding.binds:
+            restore_masks = self._applier.save_masks()
+        pools = None
+        if has_pools and (binding.binds or binding.misleads):
+            pools = self._applier.pools(binding, is_block)
+        return _Undo(variables, restore_masks, pools)
+
+    def _warn_of_overlap(self) -> None:
+        """Warn if this commit moves the process away from where another thread's block put it."""
+        if self._bound_thread is not None or not self._undo.restore_masks:
+            return
+        for block in _process_blocks():
+            cpus = block.placement.cpus
+            is_another_threads = block._made_by != self._made_by
+            if is_another_threads and block._undo.restore_masks and cpus != self.placement.cpus:
+                self.warnings.add(
                     "blocks-overlap",
                     f"another thread is in a block that pinned the process to CPUs {cpus}, and is "
                     "moved too; to pin each thread for itself, give thread=True",
                 )
                 return
 
-    def _apply(self, binding: Binding) -> None:
-        applier, notices = self._applier, self.warnings
+    def _apply(self, binding: Binding, strict: bool) -> None:
+        """Set the mask, the pools' sizes, the memory policy and the variables, and log that."""
+        applier = self._applier
         if binding.binds:
-            self.placement = applier.bind(self.placement, notices, binding.is_thread)
-        if self._pools:
-            self._pools.fit(binding.actual(self.placement), notices)
-        if binding.memory and applier.set_policy(binding.memory, self.placement, notices):
-            self._policy_set = binding.memory
-        if binding.is_thread:
-            return
+            self.placement = applier.bind(self.placement, self.warnings, binding.is_thread)
+        actual = binding.actual(self.placement)
+        if self._undo.pools:
+            self._undo.pools.fit(actual, self.warnings)
+        policy = None
+        if binding.memory and applier.set_policy(binding.memory, self.placement, self.warnings):
+            policy = binding.memory
+        if not binding.is_thread:
+            self._export(binding)
+        if strict:
+            raise_faults(self.warnings)
+        log(
+            actual, self.warnings, policy=policy, is_job=binding.is_job, is_thread=binding.is_thread
+        )
+
+    def _export(self, binding: Binding) -> None:
+        """Export the binding's variables, and then the state that descendants read."""
         places = binding.variables.get("OMP_PLACES")
         if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
-            notices.add(
+            self.warnings.add(
                 "omp-unset",
                 "OpenMP has loaded, and read its variables, so its threads get no cores of their "
                 "own; pin before that, or use `topomap run --omp`",
             )
-        applier.export(binding.variables)
-        applier.export(binding.state(self.placement, os.environ, os.getpid()))
+        self._applier.export(binding.variables)
+        self._applier.export(binding.state(self.placement, os.environ, os.getpid()))
 
     def keep(self) -> Self:
-        """Make the binding last, or within a block of the process, last until that ends."""
+        """Make the binding last, and return self. Within a block, it lasts until the block ends."""
         with lock:
             if self not in _open:
                 return self
             _open.remove(self)
-            if not self._is_thread and (blocks := _process_blocks(_open)):
-                block = blocks[-1]
-                block._env = self._env | block._env
-                block._masks = block._masks or self._masks
-                block._pools = block._pools or self._pools
-                if block._by == self._by:
-                    block._policy = block._policy or self._policy
+            blocks = _process_blocks()
+            if blocks and self._bound_thread is None:
+                heir = blocks[-1]
+                heir._undo = heir._undo.filled_from(self._undo)
+                if heir._made_by == self._made_by and not heir._restore_policy:
+                    heir._restore_policy = self._restore_policy
         return self
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        """Put back what this block found. Where a later block is still open, that will do so."""
+        """Undo the binding, unless it has been kept."""
         with lock:
             if self not in _open:
                 return
             later = _open[_open.index(self) + 1 :]
             _open.remove(self)
-            on_this_thread = [block for block in later if block._by == self._by]
-            self._end_policy(on_this_thread)
-            if self._is_thread:
-                self._end_thread_binding(on_this_thread)
+
+            if self._restore_policy:
+                of_this_thread = [block for block in later if block._made_by == self._made_by]
+                heirs = [block for block in of_this_thread if block._restore_policy]
+                if heirs:
+                    heirs[0]._restore_policy = self._restore_policy
+                else:
+                    self._restore_policy()
+
+            heirs = [block for block in later if block._bound_thread == self._bound_thread]
+            if heirs:
+                heirs[0]._undo = self._undo.filled_from(heirs[0]._undo)
+            elif self._bound_thread is None:
+                _restore_process(self._undo, self._applier)
             else:
-                self._end_process_binding(_process_blocks(later))
-
-    def _end_policy(self, later: "list[Commit]") -> None:
-        if not self._policy:
-            return
-        if heir := next((block for block in later if block._policy), None):
-            heir._policy = self._policy
-        else:
-            self._policy()
-
-    def _end_thread_binding(self, later: "list[Commit]") -> None:
-        if heir := next((block for block in later if block._is_thread), None):
-            heir._thread, heir._pools = self._thread or heir._thread, self._pools or heir._pools
-            return
-        # A block that has since moved the whole process will put this thread back where it was.
-        if self._thread and not self._thread():
-            after_blocks(self._thread)
-        if self._pools:
-            self._pools.restore()
-
-    def _end_process_binding(self, later: "list[Commit]") -> None:
-        if later:
-            heir = later[0]
-            heir._env |= self._env
-            heir._masks, heir._pools = self._masks or heir._masks, self._pools or heir._pools
-            return
-        if self._masks:
-            self._masks()
-        self._applier.export(self._env)
-        if self._pools:
-            self._pools.restore()
-        while _waiting and not _process_blocks(_open):
-            _waiting.pop()()
+                _restore_thread(self._undo)
 
 
-def _process_blocks(blocks: list[Commit]) -> list[Commit]:
-    return [block for block in blocks if not block._is_thread]
+def _restore_process(undo: _Undo, applier: Applier) -> None:
+    """Run a block's undo steps and, if it was the last, the actions that waited for it."""
+    if undo.restore_masks:
+        undo.restore_masks()
+    applier.export(undo.variables)
+    if undo.pools:
+        undo.pools.restore()
+    while _after_last_block and not _process_blocks():
+        action = _after_last_block.pop()
+        action()
+
+
+def _restore_thread(undo: _Undo) -> None:
+    """Run the undo steps of a block that bound a single thread."""
+    if undo.restore_masks:
+        is_restored = undo.restore_masks()
+        if not is_restored:
+            # The whole process has been moved since. If a block did that, its end will bring back
+            # the mask that is being undone here, so this step must run again afterwards.
+            after_blocks(undo.restore_masks)
+    if undo.pools:
+        undo.pools.restore()
+
+
+def _process_blocks() -> list[Commit]:
+    """Return the open commits that are for the whole process, oldest first."""
+    return [block for block in _open if block._bound_thread is None]
 
 
 def after_blocks(action: Callable[[], object]) -> None:
-    """If a block is open, have this done once the last has ended and put back what it found."""
+    """Have `action` called once the last open block of the whole process has been undone.
+
+    If no such block is open, the action is never called.
+    """
     with lock:
-        if _process_blocks(_open) and action not in _waiting:
-            _waiting.append(action)
+        if _process_blocks() and action not in _after_last_block:
+            _after_last_block.append(action)
 
 
 def raise_faults(notices: Notices) -> None:
-    """What `strict` means: a warning is an error, unless it is only advice."""
+    """Raise BindError if any warning is more than advice. This is what `strict` means."""
     if notices.faults:
         raise BindError("; ".join(notice.message for notice in notices.faults))
 
 
 def warn(notices: Notices, depth: int) -> None:
-    """For the library. `depth` is how many calls lie between the user's code and this one."""
+    """Issue each notice as a TopomapWarning that points to the user's line.
+
+    `depth` is the `stacklevel`: 3 if the user's code called the function that calls this one.
+    """
     for notice in notices:
         warnings.warn(signed(notice.message), TopomapWarning, stacklevel=depth)
