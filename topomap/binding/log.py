@@ -1,9 +1,9 @@
 """`TOPOMAP_LOG`: a line for each process that topomap binds, or decides to leave alone."""
 
-import _thread
 import contextlib
 import json
 import os
+import threading
 import time
 
 from topomap.binding.memory import policy_in_force
@@ -13,8 +13,10 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices, printable
 from topomap.placement.values import Placement
 
-LOG, STDERR = "TOPOMAP_LOG", "-"
-# Opening these anew fails for a socket, and for a file it writes over what the job prints.
+LOG = "TOPOMAP_LOG"
+STDERR = "-"
+# These paths count as STDERR. Opening them anew fails if stderr is a socket, and writes over what
+# the job prints if it is a file.
 _STDERR_PATHS = ("/dev/stderr", "/dev/fd/2", "/proc/self/fd/2")
 
 
@@ -32,33 +34,70 @@ def log(
     is_job: bool = False,
     is_thread: bool = False,
 ) -> None:
-    """`is_job`: it is a followed job as a whole, whose workers will add lines of their own."""
-    if not (target := log_target()):
+    """Log a placement, if there is a log: in words to stderr, or as a line of JSON to a file.
+
+    notices    gets a warning if the file cannot be written
+    policy     the memory policy that topomap has just set; without one, the kernel is asked
+    is_job     the placement is a followed job's, whose workers will add lines of their own
+    is_thread  the placement is only the calling thread's
+    """
+    target = log_target()
+    if not target:
         return
-    rank, policy = _world_rank(), policy or policy_in_force()
-    thread = _thread.get_native_id() if is_thread else None
+    policy = policy or policy_in_force()
+    thread = threading.get_native_id() if is_thread else None
     if target == STDERR:
-        who = f"{_host()}, process {os.getpid()}" + f", thread {thread}" * is_thread
-        who += f", world rank {rank}" * (rank is not None)
-        what = account(placement, policy, placement.applied)
-        what += "; a followed job, whose workers have yet to select GPUs" * is_job
-        line = printable(f"topomap: {what} ({who})")
-        with contextlib.suppress(OSError):  # There is nowhere left to say so.
+        line = _line_in_words(placement, policy, is_job, thread)
+        with contextlib.suppress(OSError):  # If stderr fails, there is nowhere left to say so.
             os.write(2, f"{line}\n".encode(errors="replace"))
-        return
-    entry = {"time": round(time.time(), 3), "host": _host(), "pid": os.getpid(), "world_rank": rank}
-    extra = {"memory": policy, "omp_num_threads": os.environ.get("OMP_NUM_THREADS"), "job": is_job}
-    append(json.dumps({**entry, **placement.as_json(), **extra, "thread": thread}) + "\n", notices)
+    else:
+        append(_line_of_json(placement, policy, is_job, thread) + "\n", notices)
+
+
+def _line_in_words(
+    placement: Placement, policy: str | None, is_job: bool, thread: int | None
+) -> str:
+    what = account(placement, policy, placement.applied)
+    if is_job:
+        what += "; a followed job, whose workers have yet to select GPUs"
+    who = f"{_host()}, process {os.getpid()}"
+    if thread is not None:
+        who += f", thread {thread}"
+    rank = _world_rank()
+    if rank is not None:
+        who += f", world rank {rank}"
+    return printable(f"topomap: {what} ({who})")
+
+
+def _line_of_json(
+    placement: Placement, policy: str | None, is_job: bool, thread: int | None
+) -> str:
+    entry = {
+        "time": round(time.time(), 3),
+        "host": _host(),
+        "pid": os.getpid(),
+        "world_rank": _world_rank(),
+        **placement.as_json(),
+        "memory": policy,
+        "omp_num_threads": os.environ.get("OMP_NUM_THREADS"),
+        "job": is_job,
+        "thread": thread,
+    }
+    return json.dumps(entry)
 
 
 def append(text: str, notices: Notices) -> None:
-    """To the log's file, if there is one. It takes one write, so that ranks' lines do not mix."""
-    if (path := log_target()) in ("", STDERR):
+    """Add text to the log's file, if the log is a file. A failure adds a warning to `notices`.
+
+    The text goes out in one write, so that the lines of several ranks do not mix.
+    """
+    path = log_target()
+    if path in ("", STDERR):
         return
     try:
-        # Workers that change their folder must find the same file.
-        path = os.environ[LOG] = os.path.abspath(os.path.expanduser(path))
-        # A pipe that nobody reads must not hold the job up.
+        path = os.path.abspath(os.path.expanduser(path))
+        os.environ[LOG] = path  # Workers that change their folder must find the same file.
+        # Without O_NONBLOCK, a pipe that nobody reads would hold the job up.
         file = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o666)
         try:
             os.write(file, text.encode())
@@ -69,26 +108,46 @@ def append(text: str, notices: Notices) -> None:
 
 
 def account(placement: Placement, policy: str | None, binds: bool) -> str:
-    """A placement, as a line for people."""
+    """Return a placement in words, such as "rank 0: CPUs 0-7, memory from node 0; REASON".
+
+    The CPUs are left out unless the process is bound to them, which `binds` says.
+    """
     memory = f"memory {policy or 'from'} node {CpuSet(placement.memory_nodes)}"
-    where = f"CPUs {placement.cpus}, {memory}; " if binds else f"{memory}; " * bool(policy)
+    if binds:
+        where = f"CPUs {placement.cpus}, {memory}; "
+    elif policy:
+        where = f"{memory}; "
+    else:
+        where = ""
     return f"rank {placement.rank}: {where}{placement.reason}"
 
 
 def signed(message: str) -> str:
-    """A warning. Under a launcher, where those of many hosts mix, it names the host and rank."""
-    if not (launcher := next((each for each in LAUNCHERS if each.started(os.environ)), None)):
+    """Return a warning's text, with the host and rank added if a launcher started this process.
+
+    A launcher mixes the warnings of many hosts in one stream.
+    """
+    launcher = next((launcher for launcher in LAUNCHERS if launcher.started(os.environ)), None)
+    if not launcher:
         return message
-    rank, local = _world_rank(), os.environ[launcher.rank_variable].strip()[:9]
-    who = f"local rank {local}" if rank is None else f"world rank {rank}"
+    rank = _world_rank()
+    if rank is None:
+        local_rank = os.environ[launcher.rank_variable].strip()[:9]  # It may hold any long text.
+        who = f"local rank {local_rank}"
+    else:
+        who = f"world rank {rank}"
     return printable(f"{message} ({_host()}, {who})")
 
 
 def _world_rank() -> int | None:
-    """Workers that `run` started are not the launcher's ranks, whose variables they inherit."""
-    is_ours = Environment(os.environ).ours.keys() >= {"LOCAL_RANK", "LOCAL_WORLD_SIZE"}
-    return None if is_ours else world_rank(os.environ)
+    """Return this process's rank in the whole job, or None if it has none.
+
+    A worker that `run` started has none, although it inherits the variables of a launcher's rank.
+    """
+    started_by_run = Environment(os.environ).ours.keys() >= {"LOCAL_RANK", "LOCAL_WORLD_SIZE"}
+    return None if started_by_run else world_rank(os.environ)
 
 
 def _host() -> str:
+    """Return this machine's name. Windows has no `os.uname`."""
     return os.uname().nodename if hasattr(os, "uname") else os.environ.get("COMPUTERNAME", "")

@@ -1,4 +1,7 @@
-"""Memory policy. It belongs to the calling thread, and to what that thread starts afterwards."""
+"""Reads, sets and restores the memory policy, which says on which NUMA nodes new pages go.
+
+A policy belongs to the calling thread, and to the threads and processes that it starts afterwards.
+"""
 
 import contextlib
 import errno
@@ -7,57 +10,70 @@ from collections.abc import Callable, Sequence
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError
 
+_MODE_BITS = 0xFF  # The higher bits of the kernel's mode are flags.
+
 
 def set_memory_policy(policy: str, nodes: Sequence[int]) -> None:
-    from topomap.probe import mempolicy
+    """Give the calling thread the policy "bind", "interleave" or "preferred" for these nodes.
 
-    # Plain "preferred" would use only the first of several nodes, so it is never a fallback.
-    many = policy == "preferred" and len(nodes) > 1
-    modes = {"bind": mempolicy.BIND, "interleave": mempolicy.INTERLEAVE}
-    mode = mempolicy.PREFERRED_MANY if many else modes.get(policy, mempolicy.PREFERRED)
+    Raise BindError if the kernel refuses, or accepts only some of the nodes.
+    """
+    from topomap.probe import mempolicy  # It imports ctypes.
+
+    if policy == "bind":
+        mode = mempolicy.BIND
+    elif policy == "interleave":
+        mode = mempolicy.INTERLEAVE
+    elif policy == "preferred" and len(nodes) > 1:
+        # PREFERRED would use only the first node, so it is no fallback for an old kernel.
+        mode = mempolicy.PREFERRED_MANY
+    else:
+        mode = mempolicy.PREFERRED
     try:
         mempolicy.set_policy(mode, nodes)
-        actual = mempolicy.get_policy()[1]
+        _, actual = mempolicy.get_policy()
     except OSError as error:
-        hint = ""
+        message = f"the memory policy '{policy}' was refused: {error.strerror}"
         if error.errno == errno.EPERM:
-            hint = "; a container needs --cap-add SYS_NICE"
-        elif error.errno == errno.EINVAL and many:
-            hint = "; preferring several nodes needs Linux 5.15"
-        raise BindError(
-            f"the memory policy '{policy}' was refused: {error.strerror}{hint}"
-        ) from None
+            message += "; a container needs --cap-add SYS_NICE"
+        elif error.errno == errno.EINVAL and mode == mempolicy.PREFERRED_MANY:
+            message += "; preferring several nodes needs Linux 5.15"
+        raise BindError(message) from None
     if set(actual) != set(nodes):
         raise BindError(f"the kernel narrowed memory nodes {CpuSet(nodes)} to {CpuSet(actual)}")
 
 
 def policy_in_force() -> str | None:
-    """The calling thread's, whoever set it. None for the default, or if the kernel does not say."""
-    return kernel_policy()[0]
+    """Return the name of the calling thread's policy, as `kernel_policy` does."""
+    name, _ = kernel_policy()
+    return name
 
 
 def kernel_policy() -> tuple[str | None, tuple[int, ...]]:
-    """The same, with its nodes."""
-    from topomap.probe import mempolicy
+    """Return the name and the nodes of the calling thread's policy, whoever set it.
+
+    The name is None for the default policy, and if the kernel does not say.
+    """
+    from topomap.probe import mempolicy  # It imports ctypes.
 
     try:
         mode, nodes = mempolicy.get_policy()
     except OSError:
         return None, ()
-    return mempolicy.NAMES.get(mode & 0xFF, "other"), nodes  # The higher bits are flags.
+    return mempolicy.NAMES.get(mode & _MODE_BITS, "other"), nodes
 
 
 def policy_restorer() -> Callable[[], None]:
-    """A function that puts the calling thread's present policy back."""
-    from topomap.probe import mempolicy
+    """Return a function that puts the calling thread's present policy back."""
+    from topomap.probe import mempolicy  # It imports ctypes.
 
     try:
-        before = mempolicy.get_policy()
-    except OSError:  # then it cannot be changed either
+        mode, nodes = mempolicy.get_policy()
+    except OSError:  # A policy that cannot be read cannot be changed either.
         return lambda: None
 
     def restore() -> None:
         with contextlib.suppress(OSError):
-            mempolicy.set_policy(*before)
+            mempolicy.set_policy(mode, nodes)
 
     return restore

@@ -1,7 +1,7 @@
-"""Keeps this process's state in an open file, where `ps` and `pin PID` can read it.
+"""Keeps this process's state in an open memfd, the state file, for `ps` and `pin PID` to read.
 
-/proc/PID/environ will not do: it has only the first variables, and setproctitle wipes even those.
-The job does not need the file, so every failure here is silent.
+/proc/PID/environ will not do: it has only the variables with which the process started, and
+setproctitle wipes even those. The job does not need the file, so every failure here is silent.
 """
 
 import contextlib
@@ -11,72 +11,81 @@ import os
 from topomap.environ.state import PLACEMENT
 from topomap.sysfs.process import STATE_FILE, state_file_descriptors
 
-_LOWEST = 10  # Shell scripts take 0 to 9 without asking.
-_MODE = 0o444  # This tells a record from a program's own memfd of that name.
-_made: dict[int, os.stat_result] = {}  # the file that this process made, by its descriptor
+_LOWEST_DESCRIPTOR = 10  # Shell scripts take 0 to 9 without asking.
+_MODE = 0o444  # This mode tells a state file from a program's own memfd of the same name.
+_made: dict[int, os.stat_result] = {}  # the state file that this process made, by its descriptor
 
 
 def update() -> None:
-    """Replace the record with the state in the environment, if that names a device."""
+    """Close the old state file, and make a new one if TOPOMAP_PLACEMENT names a device."""
     if not _made:
         _close_inherited()
-    _close()
-    if _names_a_device(state := os.environ.get(PLACEMENT, "")):
-        with contextlib.suppress(OSError, AttributeError):  # Python may lack memfd_create.
+    _close_own()
+    state = os.environ.get(PLACEMENT, "")
+    if _names_a_device(state):
+        # This Python may lack `os.memfd_create` or `fcntl`.
+        with contextlib.suppress(OSError, AttributeError, ImportError):
             _make(os.fsencode(state))
 
 
 def pass_on() -> None:
-    """Let the record outlive an exec."""
-    for descriptor in _still_ours():
+    """Let the state file outlive an exec."""
+    for descriptor in _own_descriptors():
         with contextlib.suppress(OSError):
             os.set_inheritable(descriptor, True)
 
 
 def _names_a_device(state: str) -> bool:
-    """`read_state` checks every field, which would slow the start of `run`."""
-    try:
+    """Return whether the placement in this value of TOPOMAP_PLACEMENT has a PCI device."""
+    try:  # `read_state` would check every field, which would slow the start of `run`.
         return bool(json.loads(state)["placement"]["pci"])
     except (ValueError, LookupError, TypeError, RecursionError):
         return False
 
 
 def _make(content: bytes) -> None:
-    copies = [os.memfd_create(STATE_FILE, os.MFD_CLOEXEC)]
+    """Make a state file, and leave it open under a descriptor that shell scripts do not take."""
+    import fcntl  # Windows lacks it.
+
+    temporary = os.memfd_create(STATE_FILE, os.MFD_CLOEXEC)
     try:
-        os.write(copies[0], content)
-        os.fchmod(copies[0], _MODE)
-        while copies[-1] < _LOWEST:  # Importing fcntl for F_DUPFD takes far longer.
-            copies.append(os.dup(copies[0]))
-        _made[copies.pop()] = os.fstat(copies[0])
+        os.write(temporary, content)
+        os.fchmod(temporary, _MODE)
+        identity = os.fstat(temporary)
+        descriptor = fcntl.fcntl(temporary, fcntl.F_DUPFD_CLOEXEC, _LOWEST_DESCRIPTOR)
+        _made[descriptor] = identity
     finally:
-        for copy in copies:
-            os.close(copy)
+        os.close(temporary)
 
 
-def _still_ours() -> list[int]:
-    """The program may have closed the descriptor, and have a file of its own under that number."""
-    ours = []
-    for descriptor, made in _made.items():
+def _own_descriptors() -> list[int]:
+    """Return the descriptor of the state file that this process made, if it is still open.
+
+    The program may have closed the descriptor, and have a file of its own under that number.
+    """
+    descriptors = []
+    for descriptor, identity in _made.items():
         with contextlib.suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), made):
-                ours.append(descriptor)
-    return ours
+            if os.path.samestat(os.fstat(descriptor), identity):
+                descriptors.append(descriptor)
+    return descriptors
 
 
-def _close() -> None:
-    for descriptor in _still_ours():
+def _close_own() -> None:
+    """Close the state file that this process made, if there is one."""
+    for descriptor in _own_descriptors():
         with contextlib.suppress(OSError):
             os.close(descriptor)
     _made.clear()
 
 
 def _close_inherited() -> None:
+    """Close the state files that came to this process through an exec, as from `run`."""
     with contextlib.suppress(OSError):
         for descriptor in state_file_descriptors("self"):
-            if descriptor >= _LOWEST and os.fstat(descriptor).st_mode & 0o777 == _MODE:
+            if descriptor >= _LOWEST_DESCRIPTOR and os.fstat(descriptor).st_mode & 0o777 == _MODE:
                 os.close(descriptor)
 
 
 if hasattr(os, "register_at_fork"):  # A forked child may go on to use another GPU.
-    os.register_at_fork(after_in_child=_close)
+    os.register_at_fork(after_in_child=_close_own)

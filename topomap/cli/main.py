@@ -1,10 +1,10 @@
 """The entry point. Only the chosen command's module is imported."""
 
-import gc
 import importlib
 import os
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from topomap import __version__
 from topomap.cli.common import Parser, UsageError, complain
@@ -49,35 +49,49 @@ examples:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
-    if reconfigure := getattr(sys.stdout, "reconfigure", None):
-        reconfigure(errors="backslashreplace")
-    failed = 125 if name == "run" else 2
+    """Run a command line, by default this process's, and return its exit status."""
+    if arguments is None:
+        arguments = sys.argv[1:]
+    name, *rest = arguments or ["--help"]
+    if hasattr(sys.stdout, "reconfigure"):  # A name that the terminal cannot show is no error.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # `run` passes its command's status on, so its own failures have a rare one, as with `env`.
+    failure = 125 if name == "run" else 2
     try:
         status = _dispatch(name, rest)
         if sys.stdout:
             sys.stdout.flush()
     except TopomapError as error:
         complain(str(error))
-        return getattr(error, "status", failed) if name == "run" else failed
-    except ModuleNotFoundError as error:  # after `pip install --no-deps`
-        where = f" for {sys.executable}, without --user" * bool(sys.flags.isolated)
-        package = str(error.name).partition(".")[0]
-        complain(f"{name} needs the Python package {package}: install it{where}")
-        return failed
+        if name == "run":  # A command that cannot be started has a status of its own.
+            return getattr(error, "status", failure)
+        return failure
+    except ModuleNotFoundError as error:  # This can happen after `pip install --no-deps`.
+        complain(_missing_package(name, error))
+        return failure
     except KeyboardInterrupt:
-        return 130
+        return 130  # 128 + SIGINT
     except OSError as error:
-        # Python flushes again as it exits, and would report the same failure.
+        # Python flushes stdout again as it exits, and would report the same failure.
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         if isinstance(error, BrokenPipeError):
-            return 141
+            return 141  # 128 + SIGPIPE
         complain(str(error))
-        return failed
+        return failure
     return status
 
 
+def _missing_package(command: str, error: ModuleNotFoundError) -> str:
+    """Return the message that says which package a command lacks."""
+    package = str(error.name).partition(".")[0]
+    message = f"{command} needs the Python package {package}: install it"
+    if sys.flags.isolated:  # The one-file build runs under -I, which ignores the user's packages.
+        message += f" for {sys.executable}, without --user"
+    return message
+
+
 def _dispatch(name: str, arguments: list[str]) -> int:
+    """Run the command `name`, or print the help or the version. Return the exit status."""
     if name in ("-h", "--help"):
         lines = (f"  {command:<10}{summary}" for command, summary in COMMANDS.items())
         print(_HELP.format(summary=SUMMARY, commands="\n".join(lines)))
@@ -89,16 +103,18 @@ def _dispatch(name: str, arguments: list[str]) -> int:
         hint = "options go after the command" if name.startswith("-") else "see topomap --help"
         raise UsageError(f"no command {quoted(name)}; {hint}")
     args = parser_of(name).parse_args(arguments)
-    status: int = sys.modules[f"topomap.cli.{name}"].main(args)
+    status: int = _module_of(name).main(args)
     return status
 
 
 def parser_of(name: str) -> Parser:
-    if not (module := sys.modules.get(f"topomap.cli.{name}")):
-        gc.disable()  # imports make no garbage, and looking for it costs `run` milliseconds
-        module = importlib.import_module(f"topomap.cli.{name}")
-        gc.freeze()
-        gc.enable()
+    """Return the parser of a command's options."""
+    module = _module_of(name)
     parser = Parser(name, module.__doc__ or "")
     module.add_arguments(parser)
     return parser
+
+
+def _module_of(name: str) -> ModuleType:
+    """Import and return a command's module."""
+    return importlib.import_module(f"topomap.cli.{name}")

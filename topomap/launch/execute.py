@@ -2,20 +2,16 @@
 
 import errno
 import os
+import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from topomap.binding import state_file
 from topomap.binding.apply import change_environment
 from topomap.model.errors import BindError, TopomapError, quoted
 from topomap.sysfs.process import initial_environment
 from topomap.sysfs.tree import os_error
-
-if TYPE_CHECKING:
-    import signal
-else:  # The same calls, without the enumerations that cost every rank a millisecond.
-    import _signal as signal
 
 
 class CannotRun(TopomapError):
@@ -27,54 +23,78 @@ class CannotRun(TopomapError):
 
 
 def find_program(program: str) -> str:
-    """Fail now, once, where every worker would fail later."""
-    folders = [""] if "/" in program else os.get_exec_path()
-    found = [path for f in folders if program and os.path.exists(path := os.path.join(f, program))]
-    for path in found:
+    """Return the path of a program, searching PATH as a shell does, or raise CannotRun.
+
+    Called before any worker starts, this gives one error where every worker would give its own.
+    """
+    if not program:
+        candidates = []
+    elif "/" in program:
+        candidates = [program]
+    else:
+        candidates = [os.path.join(folder, program) for folder in os.get_exec_path()]
+    existing = [path for path in candidates if os.path.exists(path)]
+    for path in existing:
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return path
-    raise CannotRun(program, os_error(errno.EACCES if found else errno.ENOENT))
+    raise CannotRun(program, os_error(errno.EACCES if existing else errno.ENOENT))
 
 
 def restore_locale() -> None:
-    """In the C locale, Python sets LC_CTYPE as it starts. The command gets the caller's."""
+    """Put back the caller's LC_CTYPE, which Python replaces if it starts in the C locale."""
     if os.environ.get("LC_CTYPE") in ("C.UTF-8", "C.utf8", "UTF-8"):
-        before = initial_environment("self") or os.environ
-        change_environment({"LC_CTYPE": before.get("LC_CTYPE")})
+        callers = initial_environment("self") or os.environ
+        change_environment({"LC_CTYPE": callers.get("LC_CTYPE")})
 
 
 def become(path: str, command: Sequence[str]) -> NoReturn:
-    # Python ignores these two from its start, and keeps no record of whether its caller did.
+    """Replace this process with `command`, whose program is at `path`, or raise CannotRun."""
+    # Python ignores these two signals from its start, and does not note whether its caller did.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)
     state_file.pass_on()
     try:
-        try:
-            os.execv(path, list(command))
-        except OSError as error:
-            if error.errno != errno.ENOEXEC:
-                raise
-        # A script without "#!" goes to the shell, as in execvp(3).
-        os.execv("/bin/sh", ["/bin/sh", path, *command[1:]])
+        _exec(path, command)
     except OSError as error:
-        signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # the message may go to a closed pipe
+        signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # The error may be written to a closed pipe.
         raise CannotRun(command[0], error) from None
 
 
-def run_unsupervised(workers: Sequence[Callable[[], int]]) -> int:
-    """Run each function in a forked process, and return the first failure's status, or 0.
+def _exec(path: str, command: Sequence[str]) -> NoReturn:
+    """Execute a program. A script without "#!" goes to the shell, as in execvp(3)."""
+    try:
+        os.execv(path, list(command))
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise
+    os.execv("/bin/sh", ["/bin/sh", path, *command[1:]])
 
-    This is for systems other than Linux, whose calls the supervisor needs.
+
+def run_unsupervised(workers: Sequence[Callable[[], int]]) -> int:
+    """Run each function in a forked process. Return the status of the first that failed, or 0.
+
+    This is for other systems than Linux, since the supervisor needs Linux's calls.
     """
     if not hasattr(os, "fork"):
         raise BindError(f"starting workers needs fork, which {sys.platform} lacks; use WorkerPool")
-    pids = []
-    for worker in workers:
-        if not (pid := os.fork()):
-            try:
-                os._exit(worker())
-            finally:
-                os._exit(125)
-        pids.append(pid)
-    codes = [os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids]
-    return next((code if code > 0 else 128 - code for code in codes if code), 0)
+    pids = [_fork_worker(worker) for worker in workers]
+    statuses = [_wait_for(pid) for pid in pids]
+    return next((status for status in statuses if status), 0)
+
+
+def _fork_worker(worker: Callable[[], int]) -> int:
+    """Start a child that calls `worker` and exits with the result. Return the child's pid."""
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os._exit(worker())
+        finally:  # An exception must not carry the child on into its parent's code.
+            os._exit(125)
+    return pid
+
+
+def _wait_for(pid: int) -> int:
+    """Wait for a child, and return its status as a shell gives it: 128 + N after signal N."""
+    _, wait_status = os.waitpid(pid, 0)
+    code = os.waitstatus_to_exitcode(wait_status)
+    return code if code >= 0 else 128 - code
