@@ -1,18 +1,23 @@
+import collections
+import gc
 import json
 import os
+import pickle
 import signal
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from tests.helpers import ROOT, shell
+from tests.helpers import FIXTURES, PUBLIC, ROOT, shell
 from topomap.cli.main import main
 from topomap.environ.launchers import rank_variables
+from topomap.formats import archive
 from topomap.vendors import visibility_variables
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked slow")
     parser.addoption("--large", action="store_true", help="also test PyTorch, Ray and Slurm")
 
 
@@ -23,10 +28,49 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+    # The guest takes minutes, so it starts first, and the rest runs beside it.
     items.sort(key=lambda item: item.path.name != "test_boot.py")
     for item in items:
         if "large" in item.keywords and not config.getoption("--large"):
             item.add_marker(pytest.mark.skip(reason="a large download: run scripts/test --large"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The collector need not walk the modules and the tests again and again.
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    """Say what did not run, with one line for each reason and not one for each test."""
+    skipped = terminalreporter.stats.get("skipped", [])
+    reasons = collections.Counter(report.longrepr[2] for report in skipped)
+    for reason, count in reasons.most_common():
+        terminalreporter.line(f"Skipped {count}: {reason.removeprefix('Skipped: ')}")
+    if not config.getoption("--all"):
+        terminalreporter.line("--all adds the emulated kernel, the installs and the long sweeps")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def recordings_are_unpacked_once():
+    """Keep the files of each stored recording, since unpacking is most of the cost of loading.
+
+    Every load gets a copy of its own. Archives that the tests write are always read afresh.
+    """
+    read_archive = archive.read_archive
+    unpacked = {}
+
+    def read_once(data, name):
+        if not name.startswith((str(FIXTURES), str(PUBLIC))):
+            return read_archive(data, name)
+        if data not in unpacked:
+            unpacked[data] = pickle.dumps(read_archive(data, name))
+        return pickle.loads(unpacked[data])
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(archive, "read_archive", read_once)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -2,7 +2,10 @@
 
 import functools
 import json
+import math
 import os
+import random
+import shutil
 import subprocess
 import sys
 import time
@@ -39,9 +42,22 @@ def public(*patterns):
 
 
 def public_file(name):
+    """Return the path of a public recording, or skip the test if there are none."""
     if not PUBLIC.is_dir():
         pytest.skip(NO_PUBLIC.kwargs["reason"])
     return PUBLIC / name
+
+
+def sampled(cases):
+    """Return parameters for a long sweep: a fixed quarter always runs, and the rest with --all."""
+    rows = [row if isinstance(row, type(pytest.param())) else pytest.param(row) for row in cases]
+    quick = set(random.Random(0).sample(range(len(rows)), math.ceil(len(rows) / 4)))
+    for number, row in enumerate(rows):
+        if number not in quick:
+            rows[number] = pytest.param(
+                *row.values, id=row.id, marks=[*row.marks, pytest.mark.slow]
+            )
+    return rows
 
 
 load_once = functools.cache(topomap.load)
@@ -72,6 +88,13 @@ def shell(*command, env=None, check=True, timeout=300, **options):
     )
     assert not check or result.returncode == 0, result.stdout + result.stderr
     return result
+
+
+def hwloc(tool, *arguments, **options):
+    """Run one of hwloc's tools, or skip the test if that is not installed."""
+    if not shutil.which(tool):
+        pytest.skip("needs hwloc's tools")
+    return shell(tool, *arguments, **options)
 
 
 def python(code, *arguments, **options):

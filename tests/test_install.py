@@ -14,6 +14,7 @@ def install(venv, *arguments):
     shell(sys.executable, "-m", "pip", "--python", venv, "install", *arguments, timeout=900)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_install(source, tmp_path):
     if source == "wheel":
@@ -37,6 +38,7 @@ def test_install(source, tmp_path):
     assert topomap("run", "--workers", 1, "--", "printenv", "LOCAL_RANK") == "0\n"
 
 
+@pytest.mark.slow
 def test_run_and_pin_need_no_dependencies(tmp_path):
     shell(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=ROOT)
     install(tmp_path / "venv", "--no-deps", *tmp_path.glob("*.whl"))

@@ -6,7 +6,7 @@ import tarfile
 import pytest
 
 import topomap
-from tests.helpers import FIXTURES, PCI, SERVER, public, shell
+from tests.helpers import FIXTURES, PCI, SERVER, hwloc, public, sampled, shell
 from topomap.formats.manifest import FORMAT
 from topomap.testing import build
 
@@ -31,7 +31,7 @@ def test_this_machine_replays_to_the_same_answers(cli, tmp_path):
         assert host not in contents(tmp_path / "r.tar.gz")
 
 
-@pytest.mark.parametrize("path", public("sysfs*/*"))
+@pytest.mark.parametrize("path", sampled(public("sysfs*/*")))
 def test_converting_loses_nothing(path, cli, tmp_path):
     cli("record", tmp_path / "r.tar.gz", "--from", path)
     assert cli("show", "--json", "--from", tmp_path / "r.tar.gz") == cli(
@@ -43,7 +43,7 @@ def test_hwloc_reads_it_unpacked(cli, tmp_path):
     cli("record", tmp_path / "r.tar.gz", "--from", SERVER)
     shell("tar", "xf", "r.tar.gz", cwd=tmp_path)
     for gpu in topomap.load(tmp_path).gpus[3:5]:
-        calc = shell("hwloc-calc", "-i", tmp_path, f"pci={gpu.pci}")
+        calc = hwloc("hwloc-calc", "-i", tmp_path, f"pci={gpu.pci}")
         assert calc.stdout.strip() == gpu.cpus.to_hwloc()
 
 

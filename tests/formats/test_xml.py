@@ -9,10 +9,12 @@ from tests.helpers import (
     SERVER,
     VM,
     codes,
+    hwloc,
     hwloc_xml,
     load_once,
     public,
     public_file,
+    sampled,
     shell,
 )
 from topomap.exports.launchers import logical_cores
@@ -22,15 +24,15 @@ GPU = '<object type="PCIDev" pci_busid="{}:00:00.0" pci_type="0302 [10de:2330]"/
 OURS = [pytest.param(path, id=path.name) for path in (SERVER, AMD_SERVER, VM)]
 
 
-@pytest.mark.parametrize("path", [*OURS, *public("sysfs*/*", "hwloc-xml/*")])
+@pytest.mark.parametrize("path", [*OURS, *sampled(public("sysfs*/*", "hwloc-xml/*"))])
 def test_hwloc_loads_our_xml_and_agrees(path, tmp_path):
     machine = load_once(path)
     (file := tmp_path / "ours.xml").write_text(hwloc_xml(machine))
     checked = {"HWLOC_DEBUG_CHECK": "1", "HWLOC_XML_VERBOSE": "1"}
-    lstopo = shell("lstopo-no-graphics", "--disallowed", "-i", file, "--of", "console", env=checked)
+    lstopo = hwloc("lstopo-no-graphics", "--disallowed", "-i", file, "--of", "console", env=checked)
     assert lstopo.stderr == "" or "non-16bit domain" in lstopo.stderr  # hwloc skips those
     for gpu in machine.gpus:
-        calc = shell("hwloc-calc", "--disallowed", "-i", file, f"pci={gpu.pci}")
+        calc = hwloc("hwloc-calc", "--disallowed", "-i", file, f"pci={gpu.pci}")
         assert topomap.CpuSet.from_mask(calc.stdout) == gpu.cpus
 
     again = topomap.load(file)
@@ -47,7 +49,7 @@ def test_hwloc_loads_our_xml_and_agrees(path, tmp_path):
 def test_logical_cores_are_hwlocs(name, tmp_path):
     source = public_file(f"sysfs/{name}.tar.bz2")
     shell("tar", "xf", source, "--strip-components=1", cwd=tmp_path)
-    listing = shell("lstopo-no-graphics", "-i", tmp_path, "--only", "core", "--cpuset-only").stdout
+    listing = hwloc("lstopo-no-graphics", "-i", tmp_path, "--only", "core", "--cpuset-only").stdout
     machine = load_once(source)
     assert logical_cores(machine, machine.cpus) == list(
         map(topomap.CpuSet.from_mask, listing.split())

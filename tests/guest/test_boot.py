@@ -9,6 +9,7 @@ import pytest
 from tests.helpers import ROOT, shell
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="the guest runs this host's programs")
 def test_on_a_real_two_socket_kernel(drivers):
     inside = ROOT / "tests" / "guest" / "inside.py"

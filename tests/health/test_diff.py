@@ -21,7 +21,18 @@ from tests.health.fleet import (
     with_nvlinks,
     without,
 )
-from tests.helpers import CPU, NODE, PCI, SERVER, TOPOMAP, hwloc_xml, load_once, public, shell
+from tests.helpers import (
+    CPU,
+    NODE,
+    PCI,
+    SERVER,
+    TOPOMAP,
+    hwloc_xml,
+    load_once,
+    public,
+    sampled,
+    shell,
+)
 from tests.network.servers import Server
 from topomap.testing import build
 
@@ -244,7 +255,9 @@ def test_one_that_recorded_less_joins_the_largest_and_hides_no_difference():
     assert len(topomap.diff(less, less, narrow, server().load()).groups) == 2
 
 
-@pytest.mark.parametrize("path", public("sysfs/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
+@pytest.mark.parametrize(
+    "path", sampled(public("sysfs/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
+)
 def test_a_machine_is_like_its_copies(path, tmp_path):
     machine = load_once(path)
     (tmp_path / "copy.xml").write_text(hwloc_xml(machine))

@@ -8,7 +8,7 @@ import pytest
 
 import topomap
 from tests.health.fleet import FAULTS, GPU, NIC, PORT, server, with_acs, with_nvlinks, without
-from tests.helpers import NODE, PCI, ROOT, load_once, public, public_file
+from tests.helpers import NODE, PCI, ROOT, load_once, public, public_file, sampled
 from topomap.health import grouping
 from topomap.health.compare import compare
 from topomap.health.findings import CODES
@@ -179,7 +179,9 @@ def test_firmware_is_compared(doctor):
     assert finding["evidence"] == f"{NIC} firmware (mlx5_0): 28.2; expected 28.1"
 
 
-@pytest.mark.parametrize("path", public("sysfs*/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
+@pytest.mark.parametrize(
+    "path", sampled(public("sysfs*/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*"))
+)
 def test_no_public_machine_fails_against_itself(path):
     findings, _ = against(load_once(path), load_once(path))
     assert [each for each in findings if each.severity != "info"] == []

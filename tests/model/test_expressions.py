@@ -8,7 +8,7 @@ import pytest
 
 import topomap
 from tests.deciding import decided
-from tests.helpers import SERVER, load_once, public_file, shell
+from tests.helpers import SERVER, hwloc, load_once, public_file
 from topomap import CpuSet
 from topomap.discovery.selectors.expressions import cpu_set
 from topomap.testing import build, stand_in
@@ -213,5 +213,5 @@ def test_expressions_agree_with_hwloc_calc(name):
     for _ in range(30):
         words = [rng.choice(["", "", "~", "x", "^"]) + word() for _ in range(rng.randint(1, 4))]
         smt = rng.random() < 0.7
-        theirs = shell("hwloc-calc", "--disallowed", "-i", path, *["--no-smt"] * (not smt), *words)
+        theirs = hwloc("hwloc-calc", "--disallowed", "-i", path, *["--no-smt"] * (not smt), *words)
         assert machine.cpus_near(*words, smt=smt) == CpuSet.from_mask(theirs.stdout), words

@@ -10,7 +10,18 @@ import networkx
 import pytest
 
 import topomap
-from tests.helpers import CPU, PCI, SERVER, hwloc_xml, load_once, public, public_file, shell
+from tests.helpers import (
+    CPU,
+    PCI,
+    SERVER,
+    hwloc,
+    hwloc_xml,
+    load_once,
+    public,
+    public_file,
+    sampled,
+    shell,
+)
 from topomap import CpuSet
 from topomap.testing import build
 
@@ -35,7 +46,7 @@ def hwlocs(path, tmp_path):
         root = min(tmp_path.glob("**/sys/devices"), key=lambda each: len(each.parts)).parents[1]
         (root / "proc").mkdir(exist_ok=True)
         command = ("lstopo-no-graphics", "-i", root, "--disallowed", "--whole-io", "--of", "xml")
-        text = shell(*command, env={"HWLOC_HIDE_ERRORS": "2"}).stdout
+        text = hwloc(*command, env={"HWLOC_HIDE_ERRORS": "2"}).stdout
 
     def walk(element, above):
         yield (chain := (*above, element))
@@ -52,7 +63,7 @@ def kind_of(element):
     return KINDS.get("Die" if element.get("subtype") == "Die" else name)
 
 
-@pytest.mark.parametrize("path", public("sysfs/*", "hwloc-xml/*", "sites/*"))
+@pytest.mark.parametrize("path", sampled(public("sysfs/*", "hwloc-xml/*", "sites/*")))
 def test_it_is_hwlocs(path, tmp_path):
     machine, chains = load_once(path), hwlocs(path, tmp_path)
     tree = machine.tree
@@ -94,7 +105,9 @@ def lowest_common(tree, a, b):
     return [x for x, y in zip(*paths, strict=False) if x == y][-1]
 
 
-@pytest.mark.parametrize("path", public("sysfs*/*", "hwloc-xml/*", "nccl-dumps/*", "built/*"))
+@pytest.mark.parametrize(
+    "path", sampled(public("sysfs*/*", "hwloc-xml/*", "nccl-dumps/*", "built/*"))
+)
 def test_it_is_a_tree_of_selectors_that_can_be_written(path):
     machine = load_once(path)
     tree = machine.tree
@@ -162,9 +175,9 @@ def test_dies_and_clusters(cli, tmp_path):
         inner = ["l3:1", "cluster:0", "l2:5", "core:5"]
         assert path_to(machine, "core:5") == ["package:0", "die:1", "numa:1", *inner]
         assert str(machine.cpus_near("die:1.l2cache:odd", "~cluster:0")) == "7"
-    assert shell("hwloc-calc", "-i", xml, "die:1").stdout == "0x000000f0\n"
     assert re.search("die:1.*cluster:0.*l2:4-5", cli("show", "--all", "--from", xml).out, re.DOTALL)
     assert not re.search("die|cluster|l2", cli("show", "--from", xml).out)
+    assert hwloc("hwloc-calc", "-i", xml, "die:1").stdout == "0x000000f0\n"
 
 
 def test_a_die_that_is_its_package_is_none(refused, tmp_path):

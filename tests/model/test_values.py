@@ -4,7 +4,7 @@ import random
 import pytest
 
 import topomap
-from tests.helpers import shell
+from tests.helpers import hwloc
 from topomap import CpuSet, ParseError, PciAddress
 from topomap.model.device import Labels
 from topomap.model.parts import Nearby
@@ -39,8 +39,8 @@ def test_every_notation_reads_back():
 def test_hwloc_writes_the_same_bitmaps(text):
     cpus = CpuSet(text)
     calc = ("hwloc-calc", "-i", "pu:256", *(f"pu:{cpu}" for cpu in cpus))
-    assert shell(*calc).stdout.strip() == cpus.to_hwloc()
-    assert shell(*calc, "--taskset").stdout.strip() == cpus.to_taskset()
+    assert hwloc(*calc).stdout.strip() == cpus.to_hwloc()
+    assert hwloc(*calc, "--taskset").stdout.strip() == cpus.to_taskset()
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 import topomap
 from tests.deciding import decided
 from tests.decision.test_nesting import RUN, Program
-from tests.helpers import NODE, hwloc_xml, public_file, shell
+from tests.helpers import NODE, hwloc_xml, public_file, sampled, shell
 from tests.network.servers import IDS, Server, b200, dgx_h100
 from topomap.testing import build
 from topomap.testing.processors import link
@@ -245,7 +245,7 @@ def generate(rng):
     return server, facts
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", sampled(range(100)))
 def test_guarantees(seed, tmp_path):
     server, facts = generate(rng := random.Random(seed))
     gpus = len(server.bare.gpus)

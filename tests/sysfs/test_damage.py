@@ -6,7 +6,7 @@ import random
 import pytest
 
 import topomap
-from tests.helpers import PCI, hwloc_xml
+from tests.helpers import PCI, hwloc_xml, sampled
 from topomap.discovery.load import from_source
 from topomap.discovery.source import open_tree
 from topomap.formats.archive import read_archive
@@ -17,6 +17,7 @@ from topomap.views.documents import machine_document
 from topomap.views.matrix import build_matrix
 from topomap.views.terminal_tree import tree_text
 
+PARTS = 4  # Each test damages every fourth file.
 GARBAGE = [b"\xff\xfe\0junk", b"-7 x\n", b"9" * 5000, b"0-99999999999\n", b"\x1b[31m: \n"]
 
 
@@ -28,22 +29,26 @@ def answer(tree):
     return {(d.name, d.pci, d.runtime_name, d.cpus) for d in machine.devices}, machine.warnings
 
 
+@pytest.mark.parametrize("part", sampled(range(PARTS)))
 @pytest.mark.parametrize("vendor", ["nvidia", "amd"])
 @pytest.mark.parametrize("damage", ["delete", "empty", "garble", "forbid"])
-def test_each_file(vendor, damage, tmp_path):
+def test_each_file(vendor, damage, part, tmp_path):
     rng = random.Random(7)
     built = build(cores_per_node=1, gpus=2, vendor=vendor, opencl=False)
     topomap.record(tmp_path / "r.tar.gz", built.load(env={"CUDA_VISIBLE_DEVICES": "1"}))
     tree = read_archive((tmp_path / "r.tar.gz").read_bytes(), "r")
     truth, warnings = answer(tree)
     assert len(truth) == 2 and not warnings
-    for path, data in sorted(tree.files.items()):
+    for number, (path, data) in enumerate(sorted(tree.files.items())):
+        garbage = rng.choice(GARBAGE)
+        if number % PARTS != part:
+            continue
         if damage == "delete":
             tree.remove(path)
         elif damage == "forbid":
             tree.add_unreadable(path, errno.EACCES)
         else:
-            tree.add_file(path, b"" if damage == "empty" else rng.choice(GARBAGE))
+            tree.add_file(path, b"" if damage == "empty" else garbage)
         try:
             found, warnings = answer(tree)
             assert found == truth or warnings, path

@@ -8,12 +8,13 @@ from xml.etree import ElementTree
 import pytest
 
 import topomap
-from tests.helpers import SERVER, VM, hwloc_xml, load_once, public, public_file
+from tests.helpers import SERVER, VM, hwloc_xml, load_once, public, public_file, sampled
 from topomap import CpuSet
 from topomap.testing import build
 
 SVG = "{http://www.w3.org/2000/svg}"
-MACHINES = [SERVER, VM, *public("sysfs*/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*", "built/*")]
+OTHERS = public("sysfs*/*", "hwloc-xml/*", "sites/*", "nccl-dumps/*", "built/*")
+MACHINES = [pytest.param(path, id=path.name) for path in (SERVER, VM)] + sampled(OTHERS)
 ADVANCE = 0.6021  # of DejaVu Sans Mono and Menlo, the widest of the picture's fonts
 
 

@@ -6,7 +6,7 @@ import networkx
 import pytest
 
 import topomap
-from tests.helpers import AMD_SERVER, SERVER, VM, hwloc_xml, load_once, public, public_file
+from tests.helpers import AMD_SERVER, SERVER, VM, hwloc_xml, load_once, public, public_file, sampled
 from topomap.testing import build
 from topomap.views.matrix import build_matrix, matrix_text
 from topomap.views.terminal_tree import tree_text
@@ -32,7 +32,7 @@ def test_with_no_gpu_it_points_to_a_machine_that_exists(cli, tmp_path):
     assert "No GPU" in text and "gpu:7" in cli(*text.splitlines()[-1].split()[1:]).out
 
 
-@pytest.mark.parametrize("path", public("sysfs*/*", "hwloc-xml/*"))
+@pytest.mark.parametrize("path", sampled(public("sysfs*/*", "hwloc-xml/*")))
 def test_every_public_machine_can_be_drawn(path):
     machine = load_once(path)
     picture = ElementTree.fromstring(topomap.svg(topomap.plan(machine)))
