@@ -12,6 +12,8 @@ _ADDRESS = re.compile(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{1,2}):([01]?[0-9a-f])\.([
 class PciAddress:
     """A PCI function's address. Addresses sort in the order that lspci lists them.
 
+    Raises ParseError if the text is not an address. The domain may be left out.
+
     >>> PciAddress("00000000:C1:00.0")
     PciAddress('0000:c1:00.0')
     >>> PciAddress("10001:80:05.0").domain
@@ -27,27 +29,35 @@ class PciAddress:
             raise ParseError(f"{quoted(text)} is not a PCI address such as 0000:41:00.0")
         domain, bus, device, function = match.groups("0")
         self._fields = int(domain, 16), int(bus, 16), int(device, 16), int(function)
-        self._text = ""
+        self._text = ""  # `__str__` fills this in on first use.
 
     @classmethod
     def of(cls, domain: int, bus: int, device: int, function: int) -> PciAddress:
-        """The address with these fields."""
+        """Return the address that has these four fields.
+
+        >>> PciAddress.of(0, 0x41, 0, 1)
+        PciAddress('0000:41:00.1')
+        """
         return cls(f"{domain:x}:{bus:x}:{device:x}.{function}")
 
     @property
     def domain(self) -> int:
+        """The PCI domain, which is the 1 of 0001:02:03.4."""
         return self._fields[0]
 
     @property
     def bus(self) -> int:
+        """The bus number, which is the 2 of 0001:02:03.4."""
         return self._fields[1]
 
     @property
     def device(self) -> int:
+        """The device's number on its bus, which is the 3 of 0001:02:03.4."""
         return self._fields[2]
 
     @property
     def function(self) -> int:
+        """The function's number in its device, which is the 4 of 0001:02:03.4."""
         return self._fields[3]
 
     def __eq__(self, other: object) -> bool:
@@ -77,7 +87,7 @@ class PciAddress:
 
 
 def as_address(text: str) -> PciAddress | None:
-    """The address that `text` spells, if it is one."""
+    """Return the address that `text` spells, or None if it is not an address."""
     try:
         return PciAddress(text)
     except ParseError:

@@ -1,6 +1,7 @@
 """Every warning's code, and whether it fails `--strict`."""
 
-FAULT, ADVICE = True, False
+FAULT = True  # The warning fails `--strict`.
+ADVICE = False  # The warning is only shown.
 
 FAILS_STRICT = {
     # The machine's files

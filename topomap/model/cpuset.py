@@ -27,8 +27,8 @@ class CpuSet(Set[int]):
     """
 
     __slots__ = ("_bits", "_hashed")
-    _bits: int
-    _hashed: int  # set on first use
+    _bits: int  # Bit N is set if CPU N is in the set.
+    _hashed: int  # `__hash__` sets this on first use.
 
     def __init__(self, cpus: str | Iterable[int] = ()) -> None:
         """Take CPU numbers, or a list such as `0-3,8`, `0-10:2` or `0-63:2/8`."""
@@ -46,7 +46,7 @@ class CpuSet(Set[int]):
 
     @classmethod
     def from_mask(cls, text: str) -> CpuSet:
-        """Read a kernel mask, an hwloc bitmap or taskset's single hex number.
+        """Return the CPUs of a kernel mask, an hwloc bitmap or taskset's single hex number.
 
         >>> CpuSet.from_mask("3,00000001"), CpuSet.from_mask("0x00000001,,0x0")
         (CpuSet('0,32-33'), CpuSet('64'))
@@ -65,34 +65,61 @@ class CpuSet(Set[int]):
         return _of(bits)
 
     def to_mask(self) -> str:
-        """The kernel's form: 32-bit hex words, highest first."""
-        width = max(1, -(-self._bits.bit_length() // 32)) * 8
+        """Return the set in the kernel's form: 32-bit hex words, with the highest first.
+
+        >>> CpuSet("0,32-33").to_mask()
+        '00000003,00000001'
+        """
+        word_count = max(1, (self._bits.bit_length() + 31) // 32)
+        width = word_count * 8
         digits = f"{self._bits:0{width}x}"
         return ",".join(digits[start : start + 8] for start in range(0, width, 8))
 
     def to_hwloc(self) -> str:
-        """hwloc's form, in which zero words are empty, except for the last."""
+        """Return the set in hwloc's form, in which a zero word is empty unless it is the last.
+
+        >>> CpuSet("64").to_hwloc()
+        '0x00000001,,0x0'
+        """
         words = [f"0x{word}" if int(word, 16) else "" for word in self.to_mask().split(",")]
         return ",".join([*words[:-1], words[-1] or "0x0"])
 
     def to_taskset(self) -> str:
-        """One hex number, as taskset and Slurm take it."""
+        """Return the set as one hex number, as taskset and Slurm take it.
+
+        >>> CpuSet("0-3,8").to_taskset()
+        '0x10f'
+        """
         return hex(self._bits)
 
     @property
     def first(self) -> int:
-        """The lowest CPU."""
+        """The lowest CPU's number. Raises ValueError if the set is empty.
+
+        >>> CpuSet("4-7").first
+        4
+        """
         if not self._bits:
             raise ValueError("an empty CPU set has no first CPU")
         return (self._bits & -self._bits).bit_length() - 1
 
     def union(self, *others: Iterable[int]) -> CpuSet:
+        """Return the CPUs that are in this set or in any of the others.
+
+        >>> CpuSet("0-1").union([2], CpuSet("8"))
+        CpuSet('0-2,8')
+        """
         bits = self._bits
         for other in others:
             bits |= (other if isinstance(other, CpuSet) else CpuSet(other))._bits
         return _of(bits)
 
     def isdisjoint(self, other: Iterable[Any]) -> bool:
+        """Return whether this set and `other` have no CPU in common.
+
+        >>> CpuSet("0-3").isdisjoint([4, 5])
+        True
+        """
         return not self._bits & (other._bits if type(other) is CpuSet else self._bits_among(other))
 
     def __or__(self, other: Set[int]) -> CpuSet:  # type: ignore[override]
@@ -114,7 +141,9 @@ class CpuSet(Set[int]):
     def __rsub__(self, other: Set[int]) -> CpuSet:
         return CpuSet(other) - self if _is_set(other) else NotImplemented
 
-    __ror__, __rand__, __rxor__ = __or__, __and__, __xor__  # type: ignore[assignment]
+    __ror__ = __or__
+    __rand__ = __and__
+    __rxor__ = __xor__  # type: ignore[assignment]
 
     def __le__(self, other: Set[Any]) -> bool:
         if isinstance(other, CpuSet):
@@ -135,7 +164,10 @@ class CpuSet(Set[int]):
             return self._hashed
 
     def _bits_among(self, other: Iterable[Any]) -> int:
-        """Leaves out what is not ours, since another set may hold things that are no CPUs."""
+        """Return bits for `other` that are right at least for the CPUs of this set.
+
+        Other members are left out, since a Python set may hold things that are not CPUs.
+        """
         cpus = other if isinstance(other, CpuSet) else CpuSet(filter(self.__contains__, other))
         return cpus._bits
 
@@ -148,20 +180,26 @@ class CpuSet(Set[int]):
     def __contains__(self, cpu: object) -> bool:
         try:
             return bool(self._bits >> operator.index(cpu) & 1)  # type: ignore[arg-type]
-        except (TypeError, ValueError):  # It is no whole number, or is negative.
+        except (TypeError, ValueError):  # `cpu` is not a whole number, or is negative.
             return False
 
     def __iter__(self) -> Iterator[int]:
         if self._bits.bit_count() > 8:
             return chain.from_iterable(starmap(range, self._runs()))
-        bits, cpus = self._bits, []  # a core: the commonest set by far
+        # By far the commonest set is one core, for which taking off each bit is quicker.
+        bits = self._bits
+        cpus = []
         while bits:
-            cpus.append(cpu := bits.bit_length() - 1)
-            bits ^= 1 << cpu
+            highest = bits.bit_length() - 1
+            cpus.append(highest)
+            bits ^= 1 << highest
         return reversed(cpus)
 
     def __str__(self) -> str:
-        return ",".join(f"{a}-{b - 1}" if b - a > 1 else str(a) for a, b in self._runs())
+        return ",".join(
+            f"{start}-{stop - 1}" if stop - start > 1 else str(start)
+            for start, stop in self._runs()
+        )
 
     def __format__(self, specification: str) -> str:
         return format(str(self), specification)
@@ -173,7 +211,9 @@ class CpuSet(Set[int]):
         return CpuSet, (str(self),)
 
     def _runs(self) -> Iterator[tuple[int, int]]:
-        bits, start = self._bits, 0
+        """Yield each run of consecutive CPUs as the start and the stop of a `range`."""
+        bits = self._bits
+        start = 0
         while bits:
             zeros = (bits & -bits).bit_length() - 1
             bits >>= zeros
@@ -184,16 +224,18 @@ class CpuSet(Set[int]):
 
 
 def _is_set(other: object) -> bool:
-    return isinstance(other, (CpuSet, Set))  # The first is much the quicker test.
+    return isinstance(other, (CpuSet, Set))  # Testing for CpuSet is much quicker than for Set.
 
 
 def _of(bits: int) -> CpuSet:
+    """Return the set that has these bits, without parsing or checking anything."""
     cpus = object.__new__(CpuSet)
     cpus._bits = bits
     return cpus
 
 
 def _checked(cpu: int) -> int:
+    """Return a CPU's number as an int. Raises ParseError if no CPU can have that number."""
     if not hasattr(cpu, "__index__"):
         raise ParseError(f"a CPU is a whole number, and not {cpu!r}")
     if not 0 <= cpu < CPU_LIMIT:
@@ -202,19 +244,24 @@ def _checked(cpu: int) -> int:
 
 
 def _parse_list(text: str) -> int:
+    """Return the bits of a list such as `0-3,8`."""
     bits = 0
     for item in text.split(","):
         item = item.strip()
         if item.isdecimal() and len(item) < 19:
-            bits |= 1 << (int(item) if len(item) < 7 else _checked(int(item)))
+            # A number of six digits or fewer is always below the limit.
+            cpu = int(item) if len(item) < 7 else _checked(int(item))
+            bits |= 1 << cpu
         elif match := _RANGE.fullmatch(item):
-            bits |= _range_bits(first := _checked(int(match[1])), match) << first
+            first = _checked(int(match[1]))
+            bits |= _range_bits(first, match) << first
         elif item:
             raise ParseError(f"{quoted(text)} is not a CPU list such as 0-3,8")
     return bits
 
 
 def _range_bits(first: int, match: re.Match[str]) -> int:
+    """Return the bits of a range that `_RANGE` matched, with bit 0 standing for CPU `first`."""
     width = _checked(int(match[2])) - first + 1
     if width < 1:
         raise ParseError(f"the CPU range {quoted(match[0])} runs backwards")
@@ -226,7 +273,7 @@ def _range_bits(first: int, match: re.Match[str]) -> int:
     if group < max(used, 1):
         raise ParseError(f"the CPU range {quoted(match[0])} has an impossible stride")
     bits = (1 << min(used, width)) - 1
-    while group < width:
+    while group < width:  # Double the pattern until it covers the range.
         bits |= bits << group
         group *= 2
     return bits & everything

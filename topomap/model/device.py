@@ -11,7 +11,7 @@ from topomap.model.parts import Locality, Nearby, NumaNode, cpus_near
 
 
 class OpenCLName(NamedTuple):
-    """One OpenCL device, and how it was placed."""
+    """One OpenCL device's name, and how topomap found which PCI device it is."""
 
     name: str  # opencl0d1
     resolved_by: str | None  # khr | amd | nv | uuid | kfd | hwloc | vendor
@@ -31,6 +31,14 @@ class Device:
 
     Devices are immutable and picklable, and are equal whichever selector found them.
     `aliases`, `opencl`, `model` and `memory_bytes` may need drivers, so they are read on first use.
+
+    >>> import topomap
+    >>> machine = topomap.load("example")
+    >>> gpu = machine.device("cuda:0")
+    >>> gpu.name, gpu.numa_nodes
+    ('gpu:0', (0,))
+    >>> gpu == machine.device(gpu.pci)
+    True
     """
 
     name: str  # a selector for it, such as gpu:0
@@ -58,6 +66,7 @@ class Device:
         memory: int | Callable[[], int | None] | None = None,
         **more: str | bool | None,
     ) -> None:
+        # `__setattr__` refuses every change, so attributes go straight into the instance's dict.
         vars(self).update(nearby._asdict(), name=name, kind=kind, pci=pci, **more)
         vars(self).update(_labels=labels or Labels(), _memory=memory)
 
@@ -68,35 +77,41 @@ class Device:
 
     @property
     def slot(self) -> Slot | None:
+        """The PCI address together with the partition's number, or None if there is no address."""
         partition = int(self.name.rpartition(".")[2]) if self.parent else None
         return Slot(self.pci, partition) if self.pci else None
 
     @property
     def opencl(self) -> tuple[OpenCLName, ...]:
+        """The OpenCL devices that stand for this device, such as opencl0d1."""
         return self._read_labels().opencl
 
     @property
     def model(self) -> str | None:
+        """The product's name, such as "NVIDIA H100", or None if that is not known."""
         return self._read_labels().model
 
     @property
     def memory_bytes(self) -> int | None:
-        """The size of its own memory, if anything says."""
-        if callable(memory := self._memory):
-            memory = vars(self)["_memory"] = memory()
+        """The size of the device's own memory, or None if that is not known."""
+        memory = self._memory
+        if callable(memory):
+            memory = memory()
+            vars(self)["_memory"] = memory
         return memory
 
     @property
     def aliases(self) -> tuple[str, ...]:
-        """Its names in its runtime, in OpenCL and in the kernel."""
+        """The device's names in its runtime, OpenCL and the kernel, such as cuda:0 and card1."""
         runtime = [self.runtime_name] if self.runtime_name else []
         opencl = [entry.name for entry in self.opencl if entry.name != self.name]
         return (*runtime, *opencl, *self._read_labels().kernel_names)
 
     def _read_labels(self) -> Labels:
-        labels = self._labels  # read once: another thread may replace it
+        labels = self._labels  # Look only once, since another thread may replace the attribute.
         if not isinstance(labels, Labels):
-            labels = vars(self)["_labels"] = labels()
+            labels = labels()
+            vars(self)["_labels"] = labels
         return labels
 
     def __eq__(self, other: object) -> bool:
@@ -115,10 +130,11 @@ class Device:
         return {**vars(self), "_labels": self._read_labels(), "_memory": self.memory_bytes}
 
 
+# Returns the public attributes of a device, which are what equality compares.
 _identity = attrgetter(*(name for name in Device.__annotations__ if name[0] != "_"))
 
 
 def nearest_cpus(device: Device, nodes: Sequence[NumaNode]) -> CpuSet:
-    """The CPUs near a device or, if its node's are all offline, the nearest others."""
+    """Return the CPUs near a device or, if its node's CPUs are all offline, the nearest others."""
     own = (node for node in nodes if node.id in device.numa_nodes)
     return device.cpus or CpuSet().union(*(cpus_near(node, nodes) for node in own))

@@ -41,11 +41,11 @@ class Numbering(NamedTuple):
     warnings: Mapping[str, Notice] = {}  # by the variable that each is about
     doubt: str | None = None  # why `visible` is only a guess
     only_order_in_doubt: bool = False
-    offers_whole_gpus: bool = False  # a device of the runtime's holds all its GPU's partitions
+    offers_whole_gpus: bool = False  # One device of the runtime covers all a GPU's partitions.
 
 
 class Match(NamedTuple):
-    """Where an OpenCL device is, and which query said so; or the places that it may be."""
+    """Where an OpenCL device is and which query said so, or else the places where it may be."""
 
     slot: Slot | None = None
     resolved_by: str | None = None
@@ -66,8 +66,8 @@ class HostSetup(NamedTuple):
     """How the machine's software is set up, where that bears on placement."""
 
     opencl_installed: tuple[str, ...] = ()  # vendors' OpenCL libraries, by file name
-    opencl_registered: tuple[str, ...] = ()  # those in the loader's folder of .icd files
-    opencl_named: tuple[str, ...] = ()  # those that only its variables name
+    opencl_registered: tuple[str, ...] = ()  # the libraries in the loader's folder of .icd files
+    opencl_named: tuple[str, ...] = ()  # the libraries that only the loader's variables name
     memory_policy_error: str | None = None  # why a kernel that has policies refuses them
     # The GPUs' files under /dev that their permissions close to the user, each with its group.
     closed_files: Mapping[str, str] = {}

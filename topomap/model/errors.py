@@ -7,7 +7,7 @@ from topomap.model.codes import FAILS_STRICT
 
 
 def printable(text: str) -> str:
-    r"""Escape what a terminal or an XML parser would act on.
+    r"""Return `text` with escapes for the characters that a terminal or XML parser would act on.
 
     >>> print(printable("H100\x1b[2J"))
     H100\x1b[2J
@@ -18,31 +18,46 @@ def printable(text: str) -> str:
 
 
 def quoted(text: str) -> str:
-    """Someone else's text, short and safe enough for a one-line message."""
+    """Return someone else's text in quotes, short and safe enough for a one-line message."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def listing(names: Sequence[str], most: int = 8) -> str:
-    """Names as a phrase.
+    """Return names as an English phrase, which only counts those after the first `most`.
 
     >>> listing(["a", "b", "c"]), listing(list("abcde"), most=3), listing([])
     ('a, b and c', 'a, b, c and 2 more', 'none')
     """
     if len(names) > most:
         names = [*names[:most], f"{len(names) - most} more"]
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]])) or "none"
+    all_but_last = ", ".join(names[:-1])
+    return " and ".join(filter(None, [all_but_last, *names[-1:]])) or "none"
 
 
 class TopomapError(Exception):
-    """The base of every error that topomap raises."""
+    """The base of every error that topomap raises.
+
+    For example:
+
+        try:
+            topomap.pin("cuda:0")
+        except topomap.TopomapError as error:
+            print(f"not pinned: {error}")
+    """
 
 
 class ParseError(TopomapError, ValueError):
-    """A CPU set, PCI address or other value is malformed."""
+    """A CPU set, PCI address or other value is malformed.
+
+    For example, `topomap.CpuSet("3-1")` raises it.
+    """
 
 
 class SelectorError(TopomapError, LookupError, ValueError):
-    """A selector names nothing on this machine, or several things."""
+    """A selector names nothing on this machine, or several things.
+
+    For example, `topomap.load("example").device("cuda:9")` raises it.
+    """
 
 
 class AmbiguousSelectorError(SelectorError):
@@ -50,19 +65,35 @@ class AmbiguousSelectorError(SelectorError):
 
 
 class FormatError(TopomapError, ValueError):
-    """A file is missing, damaged, past a limit, or not what it should be."""
+    """A file is missing, damaged, past a limit, or not what it should be.
+
+    For example, `topomap.load("missing.tar.gz")` raises it.
+    """
 
 
 class PlanError(TopomapError, ValueError):
-    """The options ask for something that the machine cannot give."""
+    """The options ask for something that the machine cannot give.
+
+    For example, `topomap.plan(topomap.load("example"), cores_per_worker=1000)` raises it.
+    """
 
 
 class BindError(TopomapError, RuntimeError):
-    """A placement could not be applied."""
+    """A placement could not be applied.
+
+    For example, `topomap.pin(strict=True)` raises it in place of a warning.
+    """
 
 
 class OpenCLError(TopomapError, RuntimeError):
-    """An OpenCL call failed. `name` is OpenCL's name for `code`, as in CL_INVALID_VALUE."""
+    """An OpenCL call failed. `name` is OpenCL's name for `code`, as in CL_INVALID_VALUE.
+
+    For example:
+
+        except topomap.OpenCLError as error:
+            if error.name == "CL_OUT_OF_RESOURCES":
+                ...
+    """
 
     def __init__(self, message: str, code: int | None = None, name: str | None = None) -> None:
         super().__init__(message)
@@ -71,13 +102,24 @@ class OpenCLError(TopomapError, RuntimeError):
 
 
 class BuildError(OpenCLError):
-    """An OpenCL program did not build. `log` is the compiler's whole output."""
+    """An OpenCL program did not build. `log` is the compiler's whole output.
+
+    For example:
+
+        except topomap.BuildError as error:
+            print(error.log)
+    """
 
     log = ""
 
 
 class TopomapWarning(RuntimeWarning):
-    """A problem in the environment that did not stop the job."""
+    """A problem in the environment that did not stop the job.
+
+    For example, this line silences them all:
+
+        warnings.simplefilter("ignore", topomap.TopomapWarning)
+    """
 
 
 class Notice(NamedTuple):
@@ -88,7 +130,7 @@ class Notice(NamedTuple):
 
 
 class Notices:
-    """A list of warnings: each once, and only the first few of a kind."""
+    """A list of warnings that drops repeats, and keeps only the first few that have each code."""
 
     _MOST_OF_A_KIND = 10
 
@@ -111,7 +153,7 @@ class Notices:
 
     @property
     def faults(self) -> list[Notice]:
-        """Those that fail `--strict`. The others are advice."""
+        """The warnings that fail `--strict`. The others are advice."""
         return [notice for notice in self if FAILS_STRICT[notice.code]]
 
     def __iter__(self) -> Iterator[Notice]:

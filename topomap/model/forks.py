@@ -11,12 +11,16 @@ from typing import Any
 
 
 def restart_imports_after_fork() -> None:
+    """Arrange that every forked child forgets the imports that other threads had under way."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_unfinished_imports)
 
 
 def _forget_unfinished_imports() -> None:
-    """Have the child import such modules anew. Other packages' modules are not ours to touch."""
+    """Drop the modules that another thread was importing, so that the child imports them anew.
+
+    Only topomap's modules and the standard library's are dropped. Others are not ours to touch.
+    """
     locks: dict[str, Any] = getattr(sys.modules.get("_frozen_importlib"), "_module_locks", {})
     for name, reference in list(locks.items()):
         package = name.partition(".")[0]

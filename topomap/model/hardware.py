@@ -1,20 +1,20 @@
 """What sysfs and XML files both say of a machine, before anything is known of its GPUs."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
+from topomap.model.network import Nic
 from topomap.model.parts import Cache, KernelName, Link, NumaNode, PciDevice
 
-if TYPE_CHECKING:
-    from topomap.model.network import Nic
-
-# hwloc's types for a management library's name of a GPU, and for a runtime's.
-HWLOC_GPU, HWLOC_COPROCESSOR = 1, 5
+HWLOC_GPU = 1  # hwloc's type for a GPU's name in a management library, such as nvml0
+HWLOC_COPROCESSOR = 5  # hwloc's type for a GPU's name in a runtime, such as cuda0
 
 
 class Cgroup(NamedTuple):
+    """The limits that a process's cgroups set. None means that there is no such limit."""
+
     cpus: CpuSet | None = None
     nodes: frozenset[int] | None = None
     quota: float | None = None  # CPUs' worth of time
@@ -36,19 +36,25 @@ class HwlocGpus(NamedTuple):
     names: tuple[OsDevice, ...] = ()  # in order of their numbers
     # MB/s between devices, by the name of the matrix
     bandwidths: Mapping[str, Mapping[tuple[PciAddress, PciAddress], int]] = {}
-    # From a dump of NCCL's, in place of those: the links from a GPU to another, or to switches.
+    # An NCCL dump has no bandwidths. It counts the links from a GPU to another, or to switches.
     link_counts: Mapping[tuple[PciAddress, PciAddress | None], int] | None = None
 
 
 class Hardware(Protocol):
+    """The parts of a machine. sysfs, hwloc's XML and NCCL's dumps each have a class like this."""
+
     @property
     def online(self) -> CpuSet: ...
     @property
     def offline(self) -> CpuSet: ...
     @property
-    def isolated(self) -> CpuSet: ...
+    def isolated(self) -> CpuSet:
+        """The CPUs that `isolcpus` keeps from the scheduler."""
+
     @property
-    def efficiency(self) -> CpuSet: ...
+    def efficiency(self) -> CpuSet:
+        """The CPUs of efficiency cores."""
+
     @property
     def cpu_model(self) -> str | None: ...
     @property
@@ -68,11 +74,13 @@ class Hardware(Protocol):
     @property
     def nodes(self) -> tuple[NumaNode, ...]: ...
     @property
-    def pci_classes(self) -> Mapping[PciAddress, int]: ...
+    def pci_classes(self) -> Mapping[PciAddress, int]:
+        """Every PCI device, with its class and subclass."""
+
     @property
     def kernel_names(self) -> tuple[KernelName, ...]: ...
     @property
-    def nics(self) -> "tuple[Nic, ...]": ...
+    def nics(self) -> tuple[Nic, ...]: ...
     @property
     def cgroup(self) -> Cgroup: ...
 
@@ -81,13 +89,13 @@ class Hardware(Protocol):
     def model(self, address: PciAddress) -> str | None: ...
 
     def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
-        """The vendor's and the device's, without reading the rest of `pci_device`."""
+        """Return a device's vendor id and device id, without reading the rest of `pci_device`."""
 
     def driver(self, address: PciAddress) -> str | None:
-        """The kernel driver's name: "" for none, None where that was not recorded."""
+        """Return the kernel driver's name: "" if there is none, None if it was not recorded."""
 
     def physical_function(self, address: PciAddress) -> PciAddress | None:
-        """For a virtual function, the one that it is part of, where that is shown."""
+        """Return the physical function that a virtual function is part of, if that is shown."""
 
     def interrupt_cpus(self, address: PciAddress) -> Mapping[int, CpuSet]:
-        """The CPUs that serve each of a device's interrupts."""
+        """Return the CPUs that serve each of a device's interrupts."""

@@ -16,9 +16,14 @@ NIC_VARIABLES = {
     "FI_CXI_DEVICE_NAME": "/etc/libfabric.conf",
 }
 
-_AMAZON, _CRAY, _MELLANOX = 0x1D0F, 0x17DB, 0x15B3
-_SLINGSHOT_400 = (0x1590, 0x0371)  # for files that have no cxi entries
-_FABRIC_CLASS, _OTHER_CLASS = 0x0208, 0x0280
+# PCI vendor ids
+_AMAZON = 0x1D0F
+_CRAY = 0x17DB
+_MELLANOX = 0x15B3
+_SLINGSHOT_400 = (0x1590, 0x0371)  # its vendor and device ids, for files that have no cxi entries
+# PCI classes of network controllers
+_FABRIC_CLASS = 0x0208
+_OTHER_CLASS = 0x0280
 
 
 class Nic(NamedTuple):
@@ -37,16 +42,20 @@ class Nic(NamedTuple):
 
     @property
     def label(self) -> str:
-        """With its port, as NCCL and UCX write that."""
+        """The name followed by the port, as NCCL and UCX write it: mlx5_0:1."""
         return self.name if self.port is None else f"{self.name}:{self.port}"
 
     @property
     def is_named(self) -> bool:
+        """Whether the NIC has a name of its own, and not just its PCI address."""
         return self.name != str(self.addresses[0])
 
 
 def rdma_kind(pci: PciDevice, is_infiniband: bool | None) -> str:
-    """`is_infiniband` is what the port says of its link layer."""
+    """Return the kind of an RDMA port, such as "RoCE".
+
+    `is_infiniband` is what the port says of its link layer. If that is None, the PCI class decides.
+    """
     if pci.vendor_id == _AMAZON:
         return "EFA"
     if pci.class_id == _FABRIC_CLASS:
@@ -57,6 +66,7 @@ def rdma_kind(pci: PciDevice, is_infiniband: bool | None) -> str:
 
 
 def interface_kind(pci: PciDevice, name: str) -> str:
+    """Return the kind of the network interface that has this name, such as "Ethernet"."""
     # Slingshot does RDMA, but has no RDMA device to show for it.
     if pci.vendor_id == _CRAY or (pci.vendor_id, pci.device_id) == _SLINGSHOT_400:
         return "Slingshot"
@@ -68,7 +78,7 @@ def interface_kind(pci: PciDevice, name: str) -> str:
 
 
 def unnamed(pci: PciDevice) -> Nic:
-    """An adapter that has no driver, or belongs to another network namespace."""
+    """Return the NIC for an adapter that has no driver, or is in another network namespace."""
     is_rdma = pci.class_id in (*INFINIBAND, _FABRIC_CLASS)
     kind = rdma_kind(pci, None) if is_rdma else interface_kind(pci, "")
     return Nic(str(pci.address), kind, (pci.address,))

@@ -9,6 +9,8 @@ Property = bool | int | str | list[int] | list[str]
 
 
 class ClDevice(NamedTuple):
+    """What an OpenCL driver says of one device."""
+
     selector: str  # opencl0d1
     name: str
     kind: str  # gpu | accelerator | cpu
@@ -25,6 +27,8 @@ class ClDevice(NamedTuple):
 
 
 class ClPlatform(NamedTuple):
+    """One OpenCL driver's platform, with its devices."""
+
     name: str
     vendor: str
     version: str

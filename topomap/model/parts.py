@@ -7,7 +7,7 @@ from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 
 Locality = Literal["firmware", "single-node", "override", "unknown"]
-# "special" has no CPUs, and is not known to be ordinary.
+# A "special" node has no CPUs, and its memory is not known to be ordinary.
 MemoryKind = Literal["ordinary", "gpu", "special", "none"]
 
 INFINIBAND = (0x0207, 0x0C06)  # PCI classes
@@ -19,6 +19,13 @@ GPU_LIMIT = 2048  # partitions and other accelerators included
 
 
 class Cache(NamedTuple):
+    """One CPU cache, with the CPUs that share it. A size that is not known is None.
+
+    >>> import topomap
+    >>> sorted({cache.level for cache in topomap.load("example").caches})
+    [1, 2, 3]
+    """
+
     level: int
     kind: str  # unified | data | instruction
     cpus: CpuSet
@@ -27,6 +34,14 @@ class Cache(NamedTuple):
 
 
 class NumaNode(NamedTuple):
+    """One NUMA node: its CPUs, its memory, and its distance to each node by id.
+
+    >>> import topomap
+    >>> node = topomap.load("example").numa_nodes[0]
+    >>> node.id, node.memory_kind, node.distances[0]
+    (0, 'ordinary', 10)
+    """
+
     id: int
     cpus: CpuSet
     memory_bytes: int | None
@@ -41,7 +56,7 @@ class NumaNode(NamedTuple):
 
 
 class Nearby(NamedTuple):
-    """Where something is. When that is unknown: every online CPU, and no node."""
+    """The CPUs and nodes near something. If they are unknown: every online CPU, and no node."""
 
     cpus: CpuSet
     numa_nodes: tuple[int, ...]
@@ -49,6 +64,8 @@ class Nearby(NamedTuple):
 
 
 class PciDevice(NamedTuple):
+    """One PCI function, with its place in the PCI tree and the CPUs and nodes that are near it."""
+
     address: PciAddress
     parent: PciAddress | None
     root: str  # the root complex, as sysfs names it: pci0000:40
@@ -90,6 +107,8 @@ class Link(NamedTuple):
 
 
 class KernelName(NamedTuple):
+    """One of the kernel's names for a PCI device, such as card0 or eth0."""
+
     name: str
     kind: str  # drm | accel | net | rdma | storage
     address: PciAddress
@@ -105,7 +124,7 @@ class PeerLink(NamedTuple):
 
 
 def as_size(value: object) -> int | None:
-    """A number of bytes from a driver's answer or a file, if it can be one."""
+    """Return a value from a driver or a file as a number of bytes, or None if it cannot be one."""
     return value if type(value) is int and 0 < value < 1 << 63 else None
 
 
@@ -114,16 +133,22 @@ def is_network(class_id: int) -> bool:
 
 
 def pcie_bandwidth(speed: float | None, width: int | None) -> float | None:
-    """GB/s after line coding: 8b/10b up to 5 GT/s, 128b/130b to 32, then 242 of 256 bytes."""
+    """Return the GB/s of `width` lanes at `speed` GT/s after line coding, if both are known."""
     if not speed or not width:
         return None
-    coding = 8 / 10 if speed <= 5 else 128 / 130 if speed <= 32 else 242 / 256
+    if speed <= 5:
+        coding = 8 / 10  # 8b/10b
+    elif speed <= 32:
+        coding = 128 / 130  # 128b/130b
+    else:
+        coding = 242 / 256  # the payload's bytes in each flit
     return speed * width * coding / 8
 
 
 def disjoint(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
-    """Without any that overlaps an earlier one, and in the order of their lowest CPUs."""
-    kept, taken = [], CpuSet()
+    """Return the groups in order of their lowest CPUs, without any that overlaps an earlier one."""
+    kept = []
+    taken = CpuSet()
     for group in groups:
         if group and group.isdisjoint(taken):
             kept.append(group)
@@ -132,25 +157,32 @@ def disjoint(groups: Iterable[CpuSet]) -> tuple[CpuSet, ...]:
 
 
 def caches_by_kind(caches: Iterable[Cache]) -> dict[tuple[str, CpuSet], Cache]:
-    """Those that hold data, by a kind such as "l2" and their CPUs."""
-    return {(f"l{c.level}", c.cpus): c for c in caches if c.kind != "instruction"}
+    """Return the caches that hold data, each under a kind such as "l2" and its CPUs."""
+    return {
+        (f"l{cache.level}", cache.cpus): cache for cache in caches if cache.kind != "instruction"
+    }
 
 
 def l2_groups(caches: Iterable[Cache]) -> tuple[CpuSet, ...]:
+    """Return the CPUs that share each L2 cache."""
     return disjoint(cpus for kind, cpus in caches_by_kind(caches) if kind == "l2")
 
 
 def positions(groups: Iterable[CpuSet]) -> dict[int, int]:
-    """For each CPU, which of the groups has it."""
+    """Return, for each CPU, the position of the group that has it."""
     return {cpu: position for position, group in enumerate(groups) for cpu in group}
 
 
 def nodes_of(cpus: CpuSet, nodes: Iterable[NumaNode]) -> tuple[int, ...]:
+    """Return the ids of the nodes that have any of these CPUs."""
     return tuple(node.id for node in nodes if not node.cpus.isdisjoint(cpus))
 
 
 def nearby(cpus: CpuSet | None, online: CpuSet, nodes: Iterable[NumaNode]) -> Nearby:
-    """Make sense of what firmware says. "Every CPU" means unknown, unless there is one node."""
+    """Return where a device is, given the CPUs that firmware says are near it.
+
+    If firmware names every CPU or none, the place is unknown, unless one node has all the CPUs.
+    """
     if cpus and cpus != online:
         return Nearby(cpus, nodes_of(cpus, nodes), "firmware")
     for node in nodes:
@@ -160,14 +192,14 @@ def nearby(cpus: CpuSet | None, online: CpuSet, nodes: Iterable[NumaNode]) -> Ne
 
 
 def nearest(origin: NumaNode, nodes: Iterable[NumaNode]) -> list[NumaNode]:
-    """Those of `nodes` at the least distance from `origin`: all, if no distance is known."""
+    """Return the nodes at the least distance from `origin`, or all if no distance is known."""
     ranked = [(origin.distances.get(node.id, 1 << 30), node) for node in nodes]
     least = min((distance for distance, _ in ranked), default=0)
     return [node for distance, node in ranked if distance == least]
 
 
 def cpus_near(origin: NumaNode, nodes: Iterable[NumaNode]) -> CpuSet:
-    """A node's CPUs or, if it has none, those of the nodes closest to it."""
+    """Return a node's CPUs or, if it has none, the CPUs of the nodes closest to it."""
     if origin.cpus:
         return origin.cpus
     hosts = [node for node in nodes if node.cpus]
@@ -176,7 +208,10 @@ def cpus_near(origin: NumaNode, nodes: Iterable[NumaNode]) -> CpuSet:
 
 
 def memory_home(node: NumaNode, nodes: Iterable[NumaNode]) -> CpuSet:
-    """The CPUs that a node of host memory belongs to, if it has none itself and that is known."""
+    """Return the CPUs that a node of host memory belongs to, if the node has none of its own.
+
+    The set is empty for any other node, and where firmware does not say.
+    """
     is_known = node.memory_kind in ("ordinary", "special") and (node.initiators or node.distances)
     return cpus_near(node, nodes) if is_known and not node.cpus else CpuSet()
 
@@ -184,7 +219,18 @@ def memory_home(node: NumaNode, nodes: Iterable[NumaNode]) -> CpuSet:
 def distance(
     one: CpuSet, other: CpuSet, nodes: Sequence[NumaNode], groups: Iterable[CpuSet]
 ) -> tuple[int, bool]:
-    """Between two sets of CPUs: by firmware's distances, then by whether one group has both."""
-    ours, theirs = ([node for node in nodes if node.cpus & cpus] for cpus in (one, other))
-    steps = (0 if a is b else a.distances.get(b.id, 256) for a in ours for b in theirs)
-    return min(steps, default=256), not any(group & one and group & other for group in groups)
+    """Return how far apart two sets of CPUs are, as a key that sorts the nearest first.
+
+    The key is firmware's least distance between their nodes, and then whether none of `groups`
+    has CPUs of both sets.
+    """
+    unknown = 256  # further than any distance that firmware can state
+    origins = [node for node in nodes if node.cpus & one]
+    targets = [node for node in nodes if node.cpus & other]
+    steps = (
+        0 if origin is target else origin.distances.get(target.id, unknown)
+        for origin in origins
+        for target in targets
+    )
+    share_a_group = any(group & one and group & other for group in groups)
+    return min(steps, default=unknown), not share_a_group

@@ -10,20 +10,25 @@ PATH_KINDS = ("PIX", "PXB", "PHB", "NODE", "?", "SYS")
 
 
 def upstream(lookup: Callable[[PciAddress], PciDevice], address: PciAddress) -> list[PciDevice]:
-    """A device and everything above it, up to its root complex."""
+    """Return a device and then each bridge above it, up to its root complex."""
     chain = [lookup(address)]
-    while (parent := chain[-1].parent) and all(parent != d.address for d in chain):
+    while parent := chain[-1].parent:
+        if any(parent == device.address for device in chain):  # A damaged copy can have a circle.
+            break
         chain.append(lookup(parent))
     return chain
 
 
 def switches(chain: list[PciDevice]) -> list[PciDevice]:
-    """The switches above a device, outermost first. Each is given as its upstream port."""
+    """Return the upstream port of each switch in an `upstream` chain, outermost first."""
     return chain[2:-1:2][::-1]
 
 
 def under_switches(device: PciDevice, numbers: Sequence[int]) -> list[PciDevice]:
-    """A made-up `upstream` chain. The device stands in for each switch's downstream port."""
+    """Return a made-up `upstream` chain that puts a device below the switches with these numbers.
+
+    The device itself stands in for each switch's downstream port.
+    """
     chain = [device]
     for number in numbers:
         address = PciAddress.of(0xFFFFFFFF - number, 0, 0, 0)
@@ -32,17 +37,18 @@ def under_switches(device: PciDevice, numbers: Sequence[int]) -> list[PciDevice]
 
 
 def path_kind(one: list[PciDevice], other: list[PciDevice]) -> str:
-    """The kind of path between two devices, given their `upstream` chains."""
-    a, b = one[0], other[0]
+    """Return which of `PATH_KINDS` joins two devices, given their `upstream` chains."""
     depths = {device.address: depth for depth, device in enumerate(other)}
     for depth, device in enumerate(one):
         if device.address in depths and device.is_bridge:
             # One switch is two levels of bridges: its upstream port and its downstream ports.
             return "PIX" if max(depth, depths[device.address]) <= 2 else "PXB"
-    known = "unknown" not in (a.locality, b.locality)
+    first, second = one[0], other[0]
+    known = "unknown" not in (first.locality, second.locality)
     # A VM can put the devices of several nodes on one bus, so nodes come before roots.
-    if known and a.cpus.isdisjoint(b.cpus) and set(a.numa_nodes).isdisjoint(b.numa_nodes):
+    share_no_cpu = first.cpus.isdisjoint(second.cpus)
+    if known and share_no_cpu and set(first.numa_nodes).isdisjoint(second.numa_nodes):
         return "SYS"
-    if a.root == b.root:
+    if first.root == second.root:
         return "PHB"
     return "NODE" if known else "?"

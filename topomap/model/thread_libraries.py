@@ -4,10 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-OMP_THREADS, MKL_THREADS = "OMP_NUM_THREADS", "MKL_NUM_THREADS"
+OMP_THREADS = "OMP_NUM_THREADS"
+MKL_THREADS = "MKL_NUM_THREADS"
 
 
 class ThreadLibrary(NamedTuple):
+    """A library that keeps a pool of threads."""
+
     name: str
     file_pattern: str  # It matches the start of the shared library's name.
     variables: tuple[str, ...]  # The first of these that is set sizes the pool.
@@ -15,6 +18,7 @@ class ThreadLibrary(NamedTuple):
     spins: bool = True  # Its threads keep their CPUs busy while they wait for each other.
 
     def is_file(self, path: str) -> bool:
+        """Return whether the shared library at `path` is this library."""
         return bool(re.match(self.file_pattern, path.rpartition("/")[2]))
 
     def sized_by(self, counts: Mapping[str, int]) -> str | None:
@@ -44,7 +48,7 @@ POCL = ThreadLibrary(
 
 LIBRARIES = (PYTORCH, MKL, OPENBLAS, BLIS, FLEXIBLAS, NUMBA, GNU_OPENMP, LLVM_OPENMP, POCL)
 OPENMP_RUNTIMES = (GNU_OPENMP, LLVM_OPENMP)
-COUNT_VARIABLES = tuple(dict.fromkeys(name for each in LIBRARIES for name in each.variables))
+COUNT_VARIABLES = tuple(dict.fromkeys(name for library in LIBRARIES for name in library.variables))
 
 
 def library_of(path: str) -> ThreadLibrary | None:

@@ -6,13 +6,15 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.hardware import Cgroup
 from topomap.sysfs.files import Files, cpu_list, fields
 
-# v2, then v1, then v1 mounted without prefixes.
+# The names under cgroup v2, then under v1, then under v1 mounted without prefixes.
 CPU_FILES = ("cpuset.cpus.effective", "cpuset.effective_cpus", "cpuset.cpus", "cpus")
 NODE_FILES = ("cpuset.mems.effective", "cpuset.effective_mems", "cpuset.mems", "mems")
 QUOTA_FILES = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
 
 
 class Mount(NamedTuple):
+    """One line of /proc/mounts. The path has no leading slash."""
+
     path: str
     kind: str
     options: list[str]
@@ -26,9 +28,9 @@ class Hierarchy(NamedTuple):
 
     @property
     def folders(self) -> list[str]:
-        """The group and its ancestors, innermost first.
+        """The folders of the group and its ancestors, innermost first.
 
-        A container may have its own group mounted as the root, so some may not exist.
+        A container may have its own group mounted as the root, so some folders may not exist.
         """
         depths = range(len(self.group), -1, -1)
         return ["/".join([self.mount.path, *self.group[:depth]]) for depth in depths]
@@ -42,61 +44,82 @@ def read_mounts(files: Files) -> list[Mount]:
 def read_hierarchies(
     files: Files, process: str = "self", controllers: tuple[str, ...] = ("cpuset", "cpu")
 ) -> dict[str, Hierarchy]:
-    """The hierarchy of each controller that is mounted."""
-    groups = {}
-    for line in (files.get(f"proc/{process}/cgroup", str) or "").splitlines():
-        if len(parts := line.split(":", 2)) == 3:
-            groups.update(dict.fromkeys(parts[1].split(","), parts[2]))
-    if not groups and (path := files.get(f"proc/{process}/cpuset", str)):
-        groups = {"cpuset": path, "": path}
+    """Return a process's hierarchy for each of these controllers that is mounted."""
+    groups = _read_groups(files, process)
     if not groups:
         return {}
     mounts = read_mounts(files)
-    unified = [mount for mount in mounts if mount.kind == "cgroup2"]
-    found = {}
+    hierarchies = {}
     for controller in controllers:
-        # A hybrid host lists a v2 group while the controller stays on v1.
-        legacy = [
-            mount
-            for mount in mounts
-            if mount.kind == controller or (mount.kind == "cgroup" and controller in mount.options)
-        ]
+        if mounts:
+            mount = _mount_of(controller, mounts)
+        else:  # This is a copy without proc/mounts.
+            mount = _usual_mount(controller, is_v1=controller in groups)
         path = groups.get(controller, groups.get(""))
-        if not mounts:  # a copy without proc/mounts: assume the usual places
-            usual = f"sys/fs/cgroup/{controller}" if controller in groups else "sys/fs/cgroup"
-            legacy = [Mount(usual, "cgroup" if controller in groups else "cgroup2", [controller])]
-        if path is not None and (legacy or unified):
+        if path is not None and mount:
             parts = [part for part in path.split("/") if part not in ("", ".", "..")]
-            found[controller] = Hierarchy((legacy or unified)[0], parts[:64])
-    return found
+            hierarchies[controller] = Hierarchy(mount, parts[:64])
+    return hierarchies
+
+
+def _read_groups(files: Files, process: str) -> dict[str, str]:
+    """Return the path of a process's group for each v1 controller, and for v2 under the key ""."""
+    groups = {}
+    for line in (files.get(f"proc/{process}/cgroup", str) or "").splitlines():
+        parts = line.split(":", 2)
+        if len(parts) == 3:
+            _, controllers, group = parts
+            groups.update(dict.fromkeys(controllers.split(","), group))
+    if not groups and (path := files.get(f"proc/{process}/cpuset", str)):
+        groups = {"cpuset": path, "": path}
+    return groups
+
+
+def _mount_of(controller: str, mounts: list[Mount]) -> Mount | None:
+    """Return where a controller is mounted.
+
+    v1 comes first, because a hybrid host lists a v2 group while the controller stays on v1.
+    """
+    for mount in mounts:
+        if mount.kind == controller or (mount.kind == "cgroup" and controller in mount.options):
+            return mount
+    return next((mount for mount in mounts if mount.kind == "cgroup2"), None)
+
+
+def _usual_mount(controller: str, *, is_v1: bool) -> Mount:
+    if is_v1:
+        return Mount(f"sys/fs/cgroup/{controller}", "cgroup", [controller])
+    return Mount("sys/fs/cgroup", "cgroup2", [controller])
 
 
 def read_cgroup(files: Files, process: str = "self") -> Cgroup:
+    """Return the CPUs, memory nodes and CPU quota that a process's cgroups allow."""
     hierarchies = read_hierarchies(files, process)
-    cpuset, cpu = (hierarchies[c].folders if c in hierarchies else [] for c in ("cpuset", "cpu"))
-    nodes = _inherited(files, cpuset, NODE_FILES)
-    quotas = (_quota(files, folder) for folder in cpu)
-    return Cgroup(
-        _inherited(files, cpuset, CPU_FILES),
-        frozenset(nodes) if nodes else None,
-        min(filter(None, quotas), default=None),  # a parent's quota binds its children
-    )
+    cpuset_folders = hierarchies["cpuset"].folders if "cpuset" in hierarchies else []
+    quota_folders = hierarchies["cpu"].folders if "cpu" in hierarchies else []
+    nodes = _inherited(files, cpuset_folders, NODE_FILES)
+    cpus = _inherited(files, cpuset_folders, CPU_FILES)
+    quotas = (_quota(files, folder) for folder in quota_folders)
+    least_quota = min(filter(None, quotas), default=None)  # A parent's quota binds its children.
+    return Cgroup(cpus=cpus, nodes=frozenset(nodes) if nodes else None, quota=least_quota)
 
 
 def read_throttling(files: Files, process: str) -> dict[str, tuple[int, int]]:
-    """For each of its cgroups that has a quota: the periods so far, and the throttled ones."""
+    """Return the periods so far and the throttled periods, for each cgroup that has a quota."""
 
     def parse(text: str) -> tuple[int, int]:
         counts = {row[0]: row[-1] for row in map(str.split, text.splitlines()) if row}
         return int(counts.get("nr_periods", 0)), int(counts.get("nr_throttled", 0))
 
     cpu = read_hierarchies(files, process).get("cpu")
-    limited = (folder for folder in (cpu.folders if cpu else ()) if _quota(files, folder))
+    if not cpu:
+        return {}
+    limited = (folder for folder in cpu.folders if _quota(files, folder))
     return {folder: files.get(f"{folder}/cpu.stat", parse) or (0, 0) for folder in limited}
 
 
 def free_tasks(files: Files) -> int | None:
-    """How many more threads and processes this process's cgroups allow, if they set a limit."""
+    """Return how many more threads and processes this process's cgroups allow, or None for any."""
     pids = read_hierarchies(files, controllers=("pids",)).get("pids")
     if not pids:
         return None
@@ -104,34 +127,41 @@ def free_tasks(files: Files) -> int | None:
     for folder in pids.folders:
         limit = (files.get(f"{folder}/pids.max", str) or "").strip()
         if limit.isdecimal():  # Otherwise it is "max".
-            room.append(max(int(limit) - (files.get(f"{folder}/pids.current", int) or 0), 0))
+            current = files.get(f"{folder}/pids.current", int) or 0
+            room.append(max(int(limit) - current, 0))
     return min(room, default=None)
 
 
 def read_status(files: Files) -> tuple[CpuSet | None, frozenset[int] | None]:
-    """The affinity and the allowed memory nodes in /proc/self/status."""
+    """Return the affinity and the allowed memory nodes that /proc/self/status gives."""
 
     def parse(text: str) -> tuple[CpuSet | None, frozenset[int] | None]:
         status = fields(text)
-        cpus, nodes = (CpuSet(status.get(f"{key}_allowed_list", "")) for key in ("Cpus", "Mems"))
+        cpus = CpuSet(status.get("Cpus_allowed_list", ""))
+        nodes = CpuSet(status.get("Mems_allowed_list", ""))
         return cpus or None, frozenset(nodes) or None
 
     return files.get("proc/self/status", parse) or (None, None)
 
 
 def _inherited(files: Files, folders: list[str], names: tuple[str, ...]) -> CpuSet | None:
+    """Return the first list that is not empty under any of `names`, from the innermost folder."""
     values = (files.get(f"{folder}/{name}", cpu_list) for folder in folders for name in names)
     return next(filter(None, values), None)
 
 
 def _quota(files: Files, folder: str) -> float | None:
+    """Return one cgroup's quota in CPUs' worth of time, or None if it has no quota."""
     if quota := files.get(f"{folder}/cpu.max", _cpu_max):
         return quota
     time = files.get(f"{folder}/cpu.cfs_quota_us", int) or -1
-    return _ratio(time, files.get(f"{folder}/cpu.cfs_period_us", int) or 0) if time > 0 else None
+    if time <= 0:
+        return None
+    return _ratio(time, files.get(f"{folder}/cpu.cfs_period_us", int) or 0)
 
 
 def _cpu_max(text: str) -> float | None:
+    """Parse cgroup v2's quota, such as "200000 100000" or "max 100000"."""
     time, period = text.split()
     return None if time == "max" else _ratio(int(time), int(period))
 

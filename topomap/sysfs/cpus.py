@@ -17,16 +17,14 @@ _SHARED = ("shared_cpu_list", "shared_cpu_map")
 
 
 def read_online(files: Files, running_on: CpuSet) -> CpuSet:
-    """The online CPUs. `running_on`, a live process's affinity, is online whatever sysfs says."""
-    online = files.get(f"{CPU}/online", _online)
+    """Return the online CPUs.
+
+    `running_on` is a live process's affinity. Those CPUs are online whatever sysfs says.
+    """
+    online = files.get(f"{CPU}/online", _machine_cpus)
     # LXCFS renumbers this file from 0, so it can leave out CPUs that we are running on.
     if not online or not running_on <= online:
-        present = files.numbered(CPU, "cpu")
-        if present and present[-1] >= MACHINE_CPU_LIMIT:
-            raise FormatError(f"cpu{present[-1]} is past the limit of {MACHINE_CPU_LIMIT} CPUs")
-        up = [n for n in present if files.get(f"{CPU}/cpu{n}/online", str) != "0"]
-        # An offline CPU loses its topology folder.
-        online = CpuSet([n for n in up if files.exists(f"{CPU}/cpu{n}/topology")] or up)
+        online = _online_by_folders(files)
     if not online and running_on:
         files.notices.add("no-sysfs", "/sys lists no CPUs, so this machine's topology is unknown")
     if not online | running_on:
@@ -34,7 +32,19 @@ def read_online(files: Files, running_on: CpuSet) -> CpuSet:
     return online | running_on
 
 
-def _online(text: str) -> CpuSet:
+def _online_by_folders(files: Files) -> CpuSet:
+    """Return the online CPUs, going by each CPU's own folder."""
+    present = files.numbered(CPU, "cpu")
+    if present and present[-1] >= MACHINE_CPU_LIMIT:
+        raise FormatError(f"cpu{present[-1]} is past the limit of {MACHINE_CPU_LIMIT} CPUs")
+    up = [cpu for cpu in present if files.get(f"{CPU}/cpu{cpu}/online", str) != "0"]
+    # An offline CPU loses its topology folder.
+    with_topology = [cpu for cpu in up if files.exists(f"{CPU}/cpu{cpu}/topology")]
+    return CpuSet(with_topology or up)
+
+
+def _machine_cpus(text: str) -> CpuSet:
+    """Parse a list of all a machine's CPUs, which cannot be empty or past the limit."""
     cpus = CpuSet(text)
     if not cpus or max(cpus) >= MACHINE_CPU_LIMIT:
         raise ValueError(text)
@@ -42,18 +52,19 @@ def _online(text: str) -> CpuSet:
 
 
 def read_present(files: Files) -> CpuSet:
-    """The CPUs that are fitted. The file `offline` also counts empty sockets."""
-    listed = files.get(f"{CPU}/present", _online)
+    """Return the CPUs that are fitted. The file `offline` is no guide: it counts empty sockets."""
+    listed = files.get(f"{CPU}/present", _machine_cpus)
     return listed or CpuSet(n for n in files.numbered(CPU, "cpu") if n < MACHINE_CPU_LIMIT)
 
 
 def read_isolated(files: Files) -> CpuSet:
+    """Return the CPUs that `isolcpus` keeps from the scheduler."""
     return files.get(f"{CPU}/isolated", cpu_list) or CpuSet()
 
 
 def read_cores(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
-    """The cores. A CPU whose core is not recorded counts as one."""
-    cores = _groups(files, online, lambda n: files.cpus(f"{CPU}/cpu{n}/topology", *_CORE), "core")
+    """Return the CPUs of each core. A CPU whose core is not recorded counts as a core by itself."""
+    cores = _topology_groups(files, online, _CORE, "core")
     alone = online - CpuSet().union(*cores)
     if not alone:
         return cores
@@ -61,20 +72,30 @@ def read_cores(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
 
 
 def read_packages(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
-    return _groups(
-        files, online, lambda n: files.cpus(f"{CPU}/cpu{n}/topology", *_PACKAGE), "package"
-    )
+    """Return the CPUs of each package."""
+    return _topology_groups(files, online, _PACKAGE, "package")
 
 
 def read_level(files: Files, online: CpuSet, level: str) -> tuple[CpuSet, ...]:
-    """Dies or clusters. Where a processor has none, the kernel lists each CPU as one."""
-    names = f"{level}_cpus_list", f"{level}_cpus"
-    groups = _groups(files, online, lambda n: files.cpus(f"{CPU}/cpu{n}/topology", *names), level)
+    """Return the CPUs of each "die" or each "cluster", as `level` says."""
+    groups = _topology_groups(files, online, (f"{level}_cpus_list", f"{level}_cpus"), level)
+    # Where a processor has no such level, the kernel lists each CPU as a group by itself.
     return tuple(group for group in groups if len(group) > 1)
 
 
+def _topology_groups(
+    files: Files, online: CpuSet, names: tuple[str, ...], what: str
+) -> tuple[CpuSet, ...]:
+    """Return the groups that the CPUs' topology folders give, under the first usable name."""
+
+    def group_of(cpu: int) -> CpuSet | None:
+        return files.cpus(f"{CPU}/cpu{cpu}/topology", *names)
+
+    return _groups(files, online, group_of, what)
+
+
 def read_l3(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
-    """The CPUs of each L3, for a fraction of the reads that all the caches take."""
+    """Return the CPUs of each L3 cache. This reads far fewer files than `read_caches` does."""
 
     def shared(cpu: int) -> CpuSet | None:
         usual = f"{CPU}/cpu{cpu}/cache/index3"
@@ -93,33 +114,48 @@ def read_l3(files: Files, online: CpuSet) -> tuple[CpuSet, ...]:
 
 
 def read_caches(files: Files, online: CpuSet) -> tuple[Cache, ...]:
+    """Return every cache, in order of level and then of lowest CPU."""
     caches: dict[tuple[int, str, CpuSet], Cache] = {}
-    seen: dict[int, CpuSet] = {}
+    covered: dict[int, CpuSet] = {}  # for each index, the CPUs whose cache has been read
     for cpu in online:
         for index in files.numbered(f"{CPU}/cpu{cpu}/cache", "index"):
-            if cpu in seen.get(index, ()):
+            if cpu in covered.get(index, ()):
                 continue
-            folder = f"{CPU}/cpu{cpu}/cache/index{index}"
-            level = files.get(f"{folder}/level", natural)
-            # Old kernels list only one thread of an AMD module, whose mask has both.
-            cpus = (_sharers(files, cpu, folder, *reversed(_SHARED)) or CpuSet()) & online
-            if level is None or cpu not in cpus:
-                continue
-            kind = files.get(f"{folder}/type", _cache_kind) or "unified"
-            size = files.get(f"{folder}/size", _size)
-            line = files.get(f"{folder}/coherency_line_size", natural) or None
-            caches.setdefault((level, kind, cpus), Cache(level, kind, cpus, size, line))
-            seen[index] = cpus.union(seen.get(index, cpus))
-    return tuple(sorted(caches.values(), key=lambda c: (c.level, c.cpus.first, c.kind)))
+            if cache := _read_cache(files, cpu, index, online):
+                caches.setdefault((cache.level, cache.kind, cache.cpus), cache)
+                covered[index] = cache.cpus.union(covered.get(index, cache.cpus))
+    return tuple(
+        sorted(caches.values(), key=lambda cache: (cache.level, cache.cpus.first, cache.kind))
+    )
+
+
+def _read_cache(files: Files, cpu: int, index: int, online: CpuSet) -> Cache | None:
+    """Return one of a CPU's caches, or None if its folder makes no sense."""
+    folder = f"{CPU}/cpu{cpu}/cache/index{index}"
+    level = files.get(f"{folder}/level", natural)
+    # The mask is read first: old kernels list only one thread of an AMD module, but mask both.
+    cpus = (_sharers(files, cpu, folder, *reversed(_SHARED)) or CpuSet()) & online
+    if level is None or cpu not in cpus:
+        return None
+    return Cache(
+        level=level,
+        kind=files.get(f"{folder}/type", _cache_kind) or "unified",
+        cpus=cpus,
+        size_bytes=files.get(f"{folder}/size", _size),
+        line_bytes=files.get(f"{folder}/coherency_line_size", natural) or None,
+    )
 
 
 def _sharers(files: Files, cpu: int, cache: str, *names: str) -> CpuSet | None:
-    """A cache that names no CPU, as on Itanium, is its core's."""
+    """Return the CPUs that share a cache. A cache that names none, as on Itanium, is its core's."""
     return files.cpus(cache, *names) or files.cpus(f"{CPU}/cpu{cpu}/topology", *_CORE)
 
 
 def read_efficiency(files: Files, online: CpuSet, cores: Iterable[CpuSet]) -> CpuSet:
-    """The CPUs of E cores. Top clock speeds are no guide: they differ among P cores."""
+    """Return the CPUs of efficiency cores.
+
+    Top clock speeds are no guide, since they also differ among performance cores.
+    """
     units = [files.get(f"sys/devices/cpu_{kind}/cpus", cpu_list) for kind in ("atom", "lowpower")]
     if any(units):
         return CpuSet().union(*filter(None, units)) & online
@@ -131,7 +167,10 @@ def read_efficiency(files: Files, online: CpuSet, cores: Iterable[CpuSet]) -> Cp
 
 
 def slower(ratings: dict[CpuSet, int]) -> CpuSet:
-    """The CPUs rated a fifth or more below the best; smaller gaps are binning within one kind."""
+    """Return the CPUs that are rated a fifth or more below the best.
+
+    Smaller gaps come from binning within one kind of core.
+    """
     best = max(ratings.values(), default=0)
     return CpuSet().union(*(cpus for cpus, rating in ratings.items() if rating <= 0.8 * best))
 
@@ -139,16 +178,24 @@ def slower(ratings: dict[CpuSet, int]) -> CpuSet:
 def _groups(
     files: Files, online: CpuSet, read: Callable[[int], CpuSet | None], what: str
 ) -> tuple[CpuSet, ...]:
-    """Split the CPUs into groups, asking only one CPU of each."""
+    """Return the groups that the online CPUs fall into, calling `read` for only one CPU of each.
+
+    A group that lacks the CPU that named it, or overlaps an earlier group, is dropped with a
+    warning. `what` is the warning's word for a group.
+    """
     groups = []
-    unasked = left = online
+    unasked = online
+    ungrouped = online
     while unasked:
         cpu = unasked.first
         group = read(cpu)
-        if group and cpu in group and (group <= left or (group := group & online) <= left):
-            groups.append(group)
-            left, unasked = left - group, unasked - group
-            continue
+        if group and cpu in group:
+            group &= online
+            if group <= ungrouped:
+                groups.append(group)
+                ungrouped -= group
+                unasked -= group
+                continue
         if group:
             files.garbled(f"{CPU}/cpu{cpu}", f"its {what} ({group}) does not fit the others")
         unasked -= CpuSet([cpu])
@@ -160,6 +207,7 @@ def _cache_kind(text: str) -> str:
 
 
 def _size(text: str) -> int:
+    """Parse a size such as 32K into bytes."""
     match = re.fullmatch(r"(\d{1,12})([KMG]?)", text)
     if not match:
         raise ValueError(text)

@@ -4,21 +4,20 @@ import errno
 import re
 from collections.abc import Callable, Collection, Mapping
 from functools import cache
-from typing import TYPE_CHECKING
 
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.hardware import Cgroup
 from topomap.model.lazy import cached_property
+from topomap.model.network import Nic
 from topomap.model.parts import Cache, KernelName, Link, NumaNode, PciDevice, l2_groups
-from topomap.sysfs import cgroup, cpus, names, numa, pci
+from topomap.sysfs import cgroup, cpus, names, network, numa, pci
 from topomap.sysfs.files import Files
-
-if TYPE_CHECKING:
-    from topomap.model.network import Nic
 
 
 class SysfsHardware:
+    """The `Hardware` of a live machine, a folder or a recording."""
+
     def __init__(
         self,
         files: Files,
@@ -26,7 +25,8 @@ class SysfsHardware:
         running_on: CpuSet | None = None,
     ) -> None:
         """`gpu_nodes` finds the nodes that are GPU memory. `running_on` is a live affinity."""
-        self._files, self._cpu_files = files, files.about("cpus")
+        self._files = files
+        self._cpu_files = files.about("cpus")
         self._gpu_nodes = gpu_nodes
         self.online = cpus.read_online(self._cpu_files, running_on or CpuSet())
         self._pci: dict[PciAddress, PciDevice] = {}
@@ -59,12 +59,13 @@ class SysfsHardware:
 
     @cached_property
     def dies(self) -> tuple[CpuSet, ...]:
-        """As in hwloc, there are none unless some package has several."""
+        """The CPUs of each die. As in hwloc, there are no dies unless some package has several."""
         dies = cpus.read_level(self._files, self.online, "die")
         return () if set(dies) <= set(self.packages) else dies
 
     @cached_property
     def clusters(self) -> tuple[CpuSet, ...]:
+        """The CPUs of each cluster that is not just a core, a die or a package."""
         others = {*self.cores, *self.dies, *self.packages}
         clusters = cpus.read_level(self._files, self.online, "cluster")
         return tuple(cluster for cluster in clusters if cluster not in others)
@@ -91,9 +92,11 @@ class SysfsHardware:
 
     @cached_property
     def _offline_nodes(self) -> list[int]:
-        """Those whose CPUs are all offline, or hidden by LXCFS, as far as that can be told."""
+        """The nodes whose CPUs are all offline, or hidden by LXCFS, as far as that can be told."""
         hosts = {node.id for node in self.nodes if node.cpus}
-        bare = [n.id for n in self.nodes if not n.cpus and hosts.isdisjoint(n.initiators)]
+        bare = [
+            node.id for node in self.nodes if not node.cpus and hosts.isdisjoint(node.initiators)
+        ]
         return bare if bare and self.offline else []
 
     @cached_property
@@ -105,10 +108,8 @@ class SysfsHardware:
         return names.read_names(self._files)
 
     @cached_property
-    def nics(self) -> "tuple[Nic, ...]":
-        from topomap.sysfs.network import read_nics
-
-        return read_nics(self._files.about("network"), self.pci_device)
+    def nics(self) -> tuple[Nic, ...]:
+        return network.read_nics(self._files.about("network"), self.pci_device)
 
     @cached_property
     def cgroup(self) -> Cgroup:
@@ -124,9 +125,19 @@ class SysfsHardware:
             # Links in a damaged copy can make devices each other's parents.
             return self.pci_device(parent, _depth + 1) if parent and _depth < 64 else None
 
-        (vendor, model), code = pci.read_ids(files, address), self.pci_classes.get(address, 0)
+        vendor_id, device_id = pci.read_ids(files, address)
         place = pci.read_nearby(files, address, self.online, self.nodes, above, self._offline_nodes)
-        self._pci[address] = PciDevice(address, parent, root, code, vendor, model, *place)
+        self._pci[address] = PciDevice(
+            address=address,
+            parent=parent,
+            root=root,
+            class_id=self.pci_classes.get(address, 0),
+            vendor_id=vendor_id,
+            device_id=device_id,
+            cpus=place.cpus,
+            numa_nodes=place.numa_nodes,
+            locality=place.locality,
+        )
         return self._pci[address]
 
     def ids(self, address: PciAddress) -> tuple[int | None, int | None]:

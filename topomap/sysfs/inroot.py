@@ -17,17 +17,19 @@ if sys.platform == "linux":
 
 
 def opener(folder: str) -> Callable[[str], int] | None:
-    """Opens paths as if `folder` were "/". None where the kernel cannot."""
+    """Return a function that opens paths as if `folder` were "/", or None if the kernel cannot."""
     with contextlib.suppress(OSError):
         if sys.platform == "linux":
             root = _Root(folder)
-            os.close(root.open("."))
+            os.close(root.open("."))  # This fails if the kernel lacks or refuses the call.
             # A program that keeps many machines must not run out of descriptors for it.
             return root.open if root.descriptor < _FEW_DESCRIPTORS else None
     return None
 
 
 class _Root:
+    """An open folder, inside which `openat2` resolves paths."""
+
     descriptor = -1
 
     def __init__(self, folder: str) -> None:
@@ -41,5 +43,6 @@ class _Root:
         return opened
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        # `close` is bound early because the module `os` may be gone when Python shuts down.
         if self.descriptor >= 0:
             close(self.descriptor)

@@ -19,6 +19,7 @@ CLASSES = {
 
 
 def read_names(files: Files) -> tuple[KernelName, ...]:
+    """Return every name in these classes that belongs to a PCI device."""
     names = []
     for folder, (kind, pattern) in CLASSES.items():
         for name in files.list(f"sys/class/{folder}"):

@@ -16,10 +16,11 @@ WAKING_ATTRIBUTES = ("current_link_speed", "current_link_width", "max_link_width
 
 
 def read_classes(files: Files) -> dict[PciAddress, int]:
-    """Every device's class and subclass: the one attribute that is read for all of them."""
+    """Return every device's class and subclass. No other attribute is read for all devices."""
     classes = {}
     for name in files.list(PCI):
-        if not (address := as_address(name)):
+        address = as_address(name)
+        if not address:
             continue
         code = files.get(f"{PCI}/{name}/class", _class)
         if code is None and not files.exists(f"{PCI}/{name}/class"):
@@ -29,7 +30,9 @@ def read_classes(files: Files) -> dict[PciAddress, int]:
 
 
 def _class(text: str) -> int:
-    if not 0 <= (code := int(text, 16)) <= 0xFFFFFF:
+    """Parse a class code, and drop its last byte, which is the programming interface."""
+    code = int(text, 16)
+    if not 0 <= code <= 0xFFFFFF:
         raise ValueError(text)
     return code >> 8
 
@@ -37,19 +40,20 @@ def _class(text: str) -> int:
 def read_position(
     files: Files, address: PciAddress, existing: Container[PciAddress]
 ) -> tuple[PciAddress | None, str]:
-    """A device's parent and root complex, from the path that its link points to."""
+    """Return a device's parent and root complex, from the path that its link points to."""
     parts = (files.target(f"{PCI}/{address}") or "").rstrip("/").split("/")[:-1]
     # VMD nests a second root under an endpoint; the outer one is the real root complex.
     roots = [
         part for part in parts if part.startswith("pci") and ":" in part and part.isprintable()
     ]
     above = (as_address(part) for part in reversed(parts) if ":" in part)
-    parent = next((a for a in above if a and a in existing and a != address), None)
+    parents = (other for other in above if other and other in existing and other != address)
+    parent = next(parents, None)
     return parent, roots[0] if roots else f"pci{address.domain:04x}:{address.bus:02x}"
 
 
 def owner(files: Files, path: str) -> PciAddress | None:
-    """The PCI device that an entry of /sys/class belongs to. A virtual one has none."""
+    """Return the PCI device that an entry of /sys/class belongs to, or None if it is virtual."""
     for link in (path, f"{path}/device"):
         parts = reversed((files.resolve(link) or "").split("/"))
         if address := next(filter(None, map(as_address, parts)), None):
@@ -58,11 +62,13 @@ def owner(files: Files, path: str) -> PciAddress | None:
 
 
 def read_physical_function(files: Files, address: PciAddress) -> PciAddress | None:
+    """Return the physical function that a virtual function is part of, or None for any other."""
     target = files.target(f"{PCI}/{address}/physfn")
     return as_address(target.rstrip("/").rpartition("/")[2]) if target else None
 
 
 def read_ids(files: Files, address: PciAddress) -> tuple[int | None, int | None]:
+    """Return a device's vendor id and device id."""
     folder = f"{PCI}/{address}"
     return files.get(f"{folder}/vendor", hexadecimal), files.get(f"{folder}/device", hexadecimal)
 
@@ -75,7 +81,11 @@ def read_nearby(
     parent: Callable[[], PciDevice | None],
     offline_nodes: Container[int],
 ) -> Nearby:
-    """What is near a device: by `local_cpus`, `local_cpulist`, `numa_node`, or else its parent."""
+    """Return the CPUs and nodes near a device.
+
+    The first of these that says anything decides: `local_cpus` and `local_cpulist`, then
+    `numa_node`, then the device's parent. Attributes that contradict each other cost a warning.
+    """
     folder = f"{PCI}/{address}"
     mask = (files.get(f"{folder}/local_cpus", CpuSet.from_mask) or CpuSet()) & online
     listed = (files.get(f"{folder}/local_cpulist", cpu_list) or CpuSet()) & online
@@ -85,6 +95,7 @@ def read_nearby(
         return Nearby(CpuSet(), (node.id,), "firmware")
 
     def conflict(what: str, settled: CpuSet | None = None) -> Nearby:
+        """Warn of a contradiction, and return the `settled` CPUs or else an unknown place."""
         outcome = f"numa_node settles it as {settled}" if settled else "neither is trusted"
         if len(nodes) > 1:  # with one node, nothing rides on it
             files.notices.add("firmware-conflict", f"{address}: {what}; {outcome}")
@@ -105,8 +116,9 @@ def read_nearby(
     if above:
         return above.nearby
     # One node may have all the online CPUs without being the only place for a device.
-    others = any(n.id in offline_nodes and n.memory_kind == "ordinary" for n in nodes)
-    return nearby(None, online, () if others else nodes)
+    if any(other.id in offline_nodes and other.memory_kind == "ordinary" for other in nodes):
+        return nearby(None, online, ())
+    return nearby(None, online, nodes)
 
 
 def is_asleep(files: Files, address: PciAddress) -> bool:
@@ -115,33 +127,43 @@ def is_asleep(files: Files, address: PciAddress) -> bool:
 
 
 def read_link(files: Files, address: PciAddress) -> Link:
+    """Return a device's PCIe link. Of a sleeping device, only what does not wake it is read."""
     folder = f"{PCI}/{address}"
     quiet = (errno.EINVAL, errno.ENODEV)
     max_speed = files.get(f"{folder}/max_link_speed", _speed, quiet)
     if is_asleep(files, address):
         return Link(max_speed=max_speed)
     speed = files.get(f"{folder}/current_link_speed", _speed, quiet)
-    width, max_width = (
-        files.get(f"{folder}/{limit}_link_width", lambda text: natural(text or "0"), quiet)
-        for limit in ("current", "max")
+    lanes = files.get(f"{folder}/current_link_width", _lanes, quiet)
+    max_lanes = files.get(f"{folder}/max_link_width", _lanes, quiet)
+    return Link(
+        speed=speed,
+        width=_width(lanes),
+        max_speed=max_speed,
+        max_width=_width(max_lanes),
+        silent=lanes == 63 and not speed,  # 63 is the width's six bits, all ones.
     )
-    silent = width == 63 and not speed
-    return Link(speed, _width(width), max_speed, _width(max_width), silent=silent)
+
+
+def _lanes(text: str) -> int:
+    return natural(text or "0")
 
 
 def _speed(text: str) -> float | None:
-    """Read `8 GT/s`, `8.0 GT/s PCIe` or `Unknown speed`."""
+    """Parse `8 GT/s`, `8.0 GT/s PCIe` or `Unknown speed` into GT/s."""
     if not text or text.startswith("Unknown"):
         return None
     return float(re.findall(r"^(\d{1,4}(?:\.\d)?) GT/s", text)[0])
 
 
 def _width(lanes: int | None) -> int | None:
+    """Return a number of lanes, or None if no working link can have that many."""
     # A link that is down reads 0; a function without a link, 63 or 255.
     return lanes if lanes and lanes <= 32 else None
 
 
 def read_driver(files: Files, address: PciAddress) -> str | None:
+    """Return the name of a device's driver: "" if there is none, None if it was not recorded."""
     folder = f"{PCI}/{address}"
     if driver := files.target(f"{folder}/driver"):
         return driver.rstrip("/").rpartition("/")[2]
@@ -150,12 +172,14 @@ def read_driver(files: Files, address: PciAddress) -> str | None:
 
 
 def read_interrupts(files: Files, address: PciAddress) -> list[int]:
+    """Return the numbers of a device's MSI interrupts or, if it has none, of its legacy one."""
     folder = f"{PCI}/{address}"
     legacy = files.get(f"{folder}/irq", int)
     return list(files.numbered(f"{folder}/msi_irqs")) or ([legacy] if legacy else [])
 
 
 def read_interrupt_cpus(files: Files, address: PciAddress) -> dict[int, CpuSet]:
+    """Return the CPUs that serve each of a device's interrupts."""
     served = {
         irq: files.cpus(f"proc/irq/{irq}", "effective_affinity_list", "smp_affinity_list")
         for irq in read_interrupts(files, address)

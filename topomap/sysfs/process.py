@@ -17,7 +17,7 @@ GUARD_NAME = "guard:"
 
 
 def initial_environment(pid: int | str) -> dict[str, str] | None:
-    """The variables that a process started with, if we may read them."""
+    """Return the variables that a process started with, or None if they cannot be read."""
     try:
         with open(f"/proc/{pid}/environ", "rb") as file:
             entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0")]
@@ -27,11 +27,15 @@ def initial_environment(pid: int | str) -> dict[str, str] | None:
 
 
 def open_files(pid: int | str) -> set[str]:
-    """Devices too, which psutil leaves out. Raises OSError if the process cannot be read."""
+    """Return the paths that a process has open, including the devices that psutil leaves out.
+
+    Raises OSError if the process cannot be read.
+    """
     return set(_descriptors(pid).values())
 
 
 def _descriptors(pid: int | str) -> dict[int, str]:
+    """Return the path behind each of a process's file descriptors."""
     paths = {}
     for descriptor in os.listdir(f"/proc/{pid}/fd"):
         with contextlib.suppress(FileNotFoundError):
@@ -40,12 +44,16 @@ def _descriptors(pid: int | str) -> dict[int, str]:
 
 
 def state_file_descriptors(pid: int | str) -> list[int]:
-    """Raises OSError if the process cannot be read."""
-    return [n for n, path in _descriptors(pid).items() if path == f"/memfd:{STATE_FILE} (deleted)"]
+    """Return the descriptors of a process's state files. Raises OSError if it cannot be read."""
+    wanted = f"/memfd:{STATE_FILE} (deleted)"
+    return [descriptor for descriptor, path in _descriptors(pid).items() if path == wanted]
 
 
 def state_files_of(pid: int) -> list[str]:
-    """The texts of a process's state files, newest first. A program may have put anything there."""
+    """Return the texts of a process's state files, newest first.
+
+    A program may have put anything in them.
+    """
     found = []
     with contextlib.suppress(OSError):
         for number in state_file_descriptors(pid)[:8]:
@@ -113,7 +121,7 @@ def runnable_threads(pid: int) -> int:
 
 
 def mapped_names(pid: int) -> set[str]:
-    """The names of the files that a process has mapped, such as its libraries, without folders."""
+    """Return the names, without folders, of the libraries and other files that a process maps."""
     try:
         with open(f"/proc/{pid}/maps", errors="replace") as file:
             return {line.rpartition("/")[2].strip() for line in file if "/" in line}
@@ -122,6 +130,7 @@ def mapped_names(pid: int) -> set[str]:
 
 
 def arguments_of(pid: int) -> list[str]:
+    """Return a process's command line, or an empty list if that cannot be read."""
     try:
         with open(f"/proc/{pid}/cmdline", "rb") as file:
             return os.fsdecode(file.read()).split("\0")[:-1]
@@ -130,13 +139,13 @@ def arguments_of(pid: int) -> list[str]:
 
 
 def is_forked() -> bool:
-    """Whether this process came from a fork, with no exec since. True if /proc does not say."""
+    """Return whether this process was forked, with no exec since. True if /proc does not say."""
     stat = read_stat("/proc/self")
     return stat is None or bool(stat.flags & _PF_FORKNOEXEC)
 
 
 def cgroups_of(pid: int) -> str | None:
-    """The same text for all processes that are in the same cgroups."""
+    """Return a text that is the same for all processes in the same cgroups, if it can be read."""
     try:
         with open(f"/proc/{pid}/cgroup", errors="replace") as file:
             return file.read()
@@ -145,7 +154,7 @@ def cgroups_of(pid: int) -> str | None:
 
 
 def has_own_proc() -> bool:
-    """Whether /proc is mounted, and numbers processes as this one's namespace does."""
+    """Return whether /proc is mounted, and numbers processes as this process's namespace does."""
     try:
         return os.readlink("/proc/self") == str(os.getpid())
     except OSError:
@@ -153,26 +162,31 @@ def has_own_proc() -> bool:
 
 
 def children_by_parent() -> dict[int | None, list[int]]:
-    """Every process, by its parent. Nothing, without a /proc of our own."""
+    """Return the children of every process. The dict is empty unless `has_own_proc`."""
+    if not has_own_proc():
+        return {}
     children: dict[int | None, list[int]] = {}
-    for name in os.listdir("/proc") if has_own_proc() else ():
+    for name in os.listdir("/proc"):
         if name.isdecimal():
             children.setdefault(parent_of(int(name)), []).append(int(name))
     return children
 
 
 def descendants(pids: Iterable[int]) -> list[int]:
-    """Each before its own children. `pids` are not among them."""
-    children, found = children_by_parent(), dict.fromkeys(pids)
-    given, queue = len(found), list(found)
-    for pid in queue:
-        queue += (new := [child for child in children.get(pid, ()) if child not in found])
-        found |= dict.fromkeys(new)
-    return queue[given:]
+    """Return all the descendants of `pids`, with parents before children, and without `pids`."""
+    children = children_by_parent()
+    family = list(dict.fromkeys(pids))
+    given_count = len(family)
+    visited = set(family)
+    for pid in family:  # The list grows as children are found.
+        new = [child for child in children.get(pid, ()) if child not in visited]
+        family += new
+        visited.update(new)
+    return family[given_count:]
 
 
 def has_hosts_pids() -> bool:
-    """Whether this is the kernel's first PID namespace, which has a fixed number."""
+    """Return whether this process is in the kernel's first PID namespace, whose number is fixed."""
     try:
         return os.readlink("/proc/self/ns/pid") == "pid:[4026531836]"
     except OSError:  # a kernel without namespaces
@@ -180,7 +194,7 @@ def has_hosts_pids() -> bool:
 
 
 def loaded_libraries() -> list[str]:
-    """The shared libraries of this process."""
+    """Return the paths of the shared libraries that this process has loaded."""
     try:
         with open("/proc/self/maps", errors="replace") as maps:
             return sorted(set(re.findall(r" (/.*\.so[^/\n]*)$", maps.read(), re.MULTILINE)))
@@ -189,5 +203,5 @@ def loaded_libraries() -> list[str]:
 
 
 def openmp_libraries() -> list[str]:
-    """Those that this process has loaded."""
+    """Return the paths of the OpenMP runtimes that this process has loaded."""
     return [file for file in loaded_libraries() if library_of(file) in OPENMP_RUNTIMES]

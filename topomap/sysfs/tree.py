@@ -16,15 +16,16 @@ _READING = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0)
 
 
 def os_error(code: int) -> OSError:
+    """Return the exception that a system call would raise for this errno."""
     return OSError(code, os.strerror(code))
 
 
 class Tree(ABC):
-    """Methods raise OSError as the system calls would."""
+    """A tree of files, folders and links. Its methods raise OSError as the system calls would."""
 
     def __init__(self) -> None:
         self.unreadable: dict[str, int] = {}  # the errno that a file gave when it was recorded
-        self._real = {"": ""}
+        self._real = {"": ""}  # what `resolve` has returned for each path
 
     @abstractmethod
     def read(self, path: str) -> bytes: ...
@@ -37,25 +38,29 @@ class Tree(ABC):
 
     @abstractmethod
     def _target(self, real: str) -> str | None:
-        """Where `real` points, if it is a link."""
+        """Return where a link points, or None if it is not a link. `real`'s folder has no links."""
 
     def may_open(self, path: str) -> bool:
-        """Whether a device file that exists could be opened. It is not: that wakes the device."""
+        """Return whether a device file that exists could be opened.
+
+        The file is not opened to find out, since that would wake the device.
+        """
         return self.resolve(path) not in self.unreadable
 
     def target(self, path: str) -> str | None:
-        """Where a link points, as written. Nothing is followed."""
+        """Return where a link points, as it is written, or None if `path` is not a link."""
         folder, _, name = path.rpartition("/")
         return self._target(f"{self.resolve(folder)}/{name}")
 
     def _readable(self, path: str) -> str:
+        """Return `path` resolved, or raise the error that reading it gave when it was recorded."""
         real = self.resolve(path)
         if real in self.unreadable:
             raise os_error(self.unreadable[real])
         return real
 
     def resolve(self, path: str, _depth: int = 0) -> str:
-        """`path` without links. It need not exist."""
+        """Return `path` with every link followed. The path need not exist."""
         real = self._real.get(path)
         if real is not None:
             return real
@@ -70,14 +75,15 @@ class Tree(ABC):
         else:
             real = f"{parent}/{name}" if parent else name
             if target := self._target(real):
-                real = self.resolve(
-                    target if target[0] == "/" else f"{parent}/{target}", _depth + 1
-                )
+                from_root = target if target[0] == "/" else f"{parent}/{target}"
+                real = self.resolve(from_root, _depth + 1)
         self._real[path] = real
         return real
 
 
 class _OnDisk(Tree):
+    """A tree that is read from the file system, starting at the folder `root`."""
+
     def __init__(self, root: str) -> None:
         super().__init__()
         self._root = os.path.join(root, "")
@@ -88,12 +94,14 @@ class _OnDisk(Tree):
     def read(self, path: str) -> bytes:
         descriptor = self._open(path)
         try:
-            data = chunk = os.read(descriptor, _PAGE)
+            chunk = os.read(descriptor, _PAGE)
+            data = chunk
             # A sysfs attribute comes whole. A procfs file can come in short pieces.
             if len(data) < _PAGE and path.startswith("sys/"):
                 return data
             while chunk and len(data) <= FILE_LIMIT:
-                data += (chunk := os.read(descriptor, 16 * _PAGE))
+                chunk = os.read(descriptor, 16 * _PAGE)
+                data += chunk
             if chunk:
                 raise os_error(errno.EFBIG)
             return data
@@ -114,6 +122,8 @@ class _OnDisk(Tree):
 
 
 class LiveRoot(_OnDisk):
+    """This machine's own files."""
+
     def __init__(self) -> None:
         super().__init__("/")
 
@@ -125,8 +135,10 @@ class LiveRoot(_OnDisk):
 
 
 class Folder(_OnDisk):
+    """A copy of a machine's files, in a folder that no link can lead out of."""
+
     def __init__(self, root: str) -> None:
-        from topomap.sysfs.inroot import opener
+        from topomap.sysfs.inroot import opener  # It needs ctypes.
 
         super().__init__(os.path.abspath(root))
         self._open_inside = opener(self._root)
@@ -162,10 +174,12 @@ class MemoryTree(Tree):
         self._enter(path)
 
     def add_unreadable(self, path: str, code: int) -> None:
+        """Add a file whose reading fails with the errno `code`."""
         self.unreadable[path] = code
         self._enter(path)
 
     def remove(self, path: str) -> None:
+        """Remove a file, a link, or a folder with all that is in it."""
         folder, _, name = path.rpartition("/")
         if name not in self.folders.get(folder, ()):
             raise os_error(errno.ENOENT)
@@ -177,6 +191,7 @@ class MemoryTree(Tree):
         self._real = {"": ""}
 
     def _enter(self, path: str) -> None:
+        """List a new path in its folder, and make any folders above it that are missing."""
         self._real = {"": ""}
         while path:
             path, _, name = path.rpartition("/")
