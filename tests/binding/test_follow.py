@@ -57,19 +57,50 @@ def test_a_servers_workers_are_pinned_and_it_is_not(run, method):
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        ("from torch.cuda import set_device; set_device(1)", [1]),
-        ("import torch; torch.cuda.set_device(device='cuda:1')", [1]),
-        ("import torch; torch.accelerator.set_device_idx(torch.device('cuda', 1))", [1]),
-        ("import torch; os.environ['HIP_VISIBLE_DEVICES'] = '1,0'; torch.cuda.set_device(1)", [0]),
-        ("import torch; torch.cuda.set_device(1); torch.cuda.set_device(0)", [0, 1]),
-        ("import torch; torch.cuda.set_device(-1); torch.cuda.set_device(None)", [0, 1]),
-        ("import torch, topomap; torch.cuda.set_device(1); topomap.pin()", [1]),
-        ("import torch, topomap; topomap.pin(smt=False); torch.cuda.set_device(1)", [1]),
-        ("import torch, topomap; topomap.pin('cpu:0'); torch.cuda.set_device(1)", [0]),
-        (
+        pytest.param(
+            "from torch.cuda import set_device; set_device(1)", [1], id="an imported name"
+        ),
+        pytest.param(
+            "import torch; torch.cuda.set_device(device='cuda:1')", [1], id="a keyword and a string"
+        ),
+        pytest.param(
+            "import torch; torch.accelerator.set_device_idx(torch.device('cuda', 1))",
+            [1],
+            id="torch.accelerator",
+        ),
+        pytest.param(
+            "import torch; os.environ['HIP_VISIBLE_DEVICES'] = '1,0'; torch.cuda.set_device(1)",
+            [0],
+            id="the variable changes after the import",
+        ),
+        pytest.param(
+            "import torch; torch.cuda.set_device(1); torch.cuda.set_device(0)",
+            [0, 1],
+            id="two GPUs in turn",
+        ),
+        pytest.param(
+            "import torch; torch.cuda.set_device(-1); torch.cuda.set_device(None)",
+            [0, 1],
+            id="no GPU",
+        ),
+        pytest.param(
+            "import torch, topomap; torch.cuda.set_device(1); topomap.pin()", [1], id="then pin()"
+        ),
+        pytest.param(
+            "import torch, topomap; topomap.pin(smt=False); torch.cuda.set_device(1)",
+            [1],
+            id="after pin()",
+        ),
+        pytest.param(
+            "import torch, topomap; topomap.pin('cpu:0'); torch.cuda.set_device(1)",
+            [0],
+            id="after a pin to a named CPU",
+        ),
+        pytest.param(
             "import threading as T, torch; t = T.Thread(target=torch.cuda.set_device, args=[0])\n"
             "t.start(); t.join(); torch.cuda.set_device(1)",
             [1],
+            id="first on another thread",
         ),
     ],
 )

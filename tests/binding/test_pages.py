@@ -40,14 +40,40 @@ def test_its_policy_ends_with_it():
 @pytest.mark.parametrize(
     ("call", "error", "says"),
     [
-        (lambda: topomap.host_array(3, object), TypeError, "Python objects"),
-        (lambda: topomap.host_array((-1, -2)), ValueError, "negative"),
-        (lambda: topomap.host_array(2.5), TypeError, "integer"),
-        (lambda: topomap.host_array(1 << 60), MemoryError, "bytes"),
-        (lambda: topomap.host_array(1, near="numa:99"), topomap.SelectorError, "NUMA nodes are"),
-        (lambda: topomap.memory_location(numpy.ones(9)[::2]), ValueError, "not contiguous"),
-        (lambda: topomap.memory_location(memoryview(bytes(9))[::2]), ValueError, "not contiguous"),
-        (lambda: topomap.move_memory([1], NODE), TypeError, "bytes-like"),
+        pytest.param(
+            lambda: topomap.host_array(3, object),
+            TypeError,
+            "Python objects",
+            id="an array of objects",
+        ),
+        pytest.param(
+            lambda: topomap.host_array((-1, -2)), ValueError, "negative", id="a negative shape"
+        ),
+        pytest.param(
+            lambda: topomap.host_array(2.5), TypeError, "integer", id="a fractional shape"
+        ),
+        pytest.param(lambda: topomap.host_array(1 << 60), MemoryError, "bytes", id="too large"),
+        pytest.param(
+            lambda: topomap.host_array(1, near="numa:99"),
+            topomap.SelectorError,
+            "NUMA nodes are",
+            id="no such node",
+        ),
+        pytest.param(
+            lambda: topomap.memory_location(numpy.ones(9)[::2]),
+            ValueError,
+            "not contiguous",
+            id="a strided array",
+        ),
+        pytest.param(
+            lambda: topomap.memory_location(memoryview(bytes(9))[::2]),
+            ValueError,
+            "not contiguous",
+            id="a strided view",
+        ),
+        pytest.param(
+            lambda: topomap.move_memory([1], NODE), TypeError, "bytes-like", id="no buffer"
+        ),
     ],
 )
 def test_bad_arguments(call, error, says):

@@ -49,13 +49,13 @@ def test_with_no_gpu_nothing_changes():
 @pytest.mark.parametrize(
     ("arguments", "error"),
     [
-        ({"device": "numa:999"}, topomap.SelectorError),
-        ({"device": 0}, topomap.SelectorError),
-        ({"cores_per_worker": 999}, topomap.PlanError),
-        ({"rank": 2, "size": 2}, topomap.PlanError),
-        ({"size": 2}, topomap.PlanError),
-        ({"memory": "near"}, topomap.PlanError),
-        ({"sise": 2}, TypeError),
+        pytest.param({"device": "numa:999"}, topomap.SelectorError, id="no such node"),
+        pytest.param({"device": 0}, topomap.SelectorError, id="no such GPU"),
+        pytest.param({"cores_per_worker": 999}, topomap.PlanError, id="too many cores"),
+        pytest.param({"rank": 2, "size": 2}, topomap.PlanError, id="a rank past the size"),
+        pytest.param({"size": 2}, topomap.PlanError, id="a size without a rank"),
+        pytest.param({"memory": "near"}, topomap.PlanError, id="no such policy"),
+        pytest.param({"sise": 2}, TypeError, id="a misspelt keyword"),
     ],
 )
 def test_wrong_arguments_are_errors(arguments, error):

@@ -27,12 +27,12 @@ def test_it_measures_pocl(cli):
 @pytest.mark.parametrize(
     ("path", "speeds", "noise", "verdict"),
     [
-        (VM, [35, 50], 0.01, ("suggests", 1)),
-        (VM, [49, 50], 0.001, ("cannot-tell", None)),
-        (VM, [45, 50], 0.15, ("cannot-tell", None)),
-        (VM, [35, 50, 50], 0.01, ("cannot-tell", None)),
-        (SERVER, [50, 35], 0.01, ("agrees", 0)),
-        (SERVER, [35, 50], 0.01, ("contradicts", 1)),
+        pytest.param(VM, [35, 50], 0.01, ("suggests", 1), id="one node is faster"),
+        pytest.param(VM, [49, 50], 0.001, ("cannot-tell", None), id="too small a gap"),
+        pytest.param(VM, [45, 50], 0.15, ("cannot-tell", None), id="too much noise"),
+        pytest.param(VM, [35, 50, 50], 0.01, ("cannot-tell", None), id="two nodes tie"),
+        pytest.param(SERVER, [50, 35], 0.01, ("agrees", 0), id="as the firmware says"),
+        pytest.param(SERVER, [35, 50], 0.01, ("contradicts", 1), id="against the firmware"),
     ],
 )
 def test_verdicts_on_simulated_timings(path, speeds, noise, verdict):

@@ -79,12 +79,12 @@ def test_the_floor_is_half(near, fit):
 @pytest.mark.parametrize(
     ("allowed", "options", "status"),
     [
-        ("0-15", "", 125),
-        ("0-15", "--per-gpu", 125),
-        ("0-15", "--cores-per-worker 2", 125),
-        ("0-255", "--cores-per-worker 70", 0),
-        ("0-255", "--reserve 64-127,192-255", 0),
-        ("0-125", "", 0),
+        pytest.param("0-15", "", 125, id="only far CPUs"),
+        pytest.param("0-15", "--per-gpu", 125, id="only far CPUs, per GPU"),
+        pytest.param("0-15", "--cores-per-worker 2", 125, id="only far CPUs, and a count"),
+        pytest.param("0-255", "--cores-per-worker 70", 0, id="more cores than are near"),
+        pytest.param("0-255", "--reserve 64-127,192-255", 0, id="the near cores are reserved"),
+        pytest.param("0-125", "", 0, id="near cores are allowed"),
     ],
 )
 def test_strict_fails_on_a_remote_placement_that_no_option_asked_for(cli, allowed, options, status):
@@ -177,16 +177,23 @@ def test_the_advice_is_for_the_launcher_that_started_the_rank(env, advice):
 @pytest.mark.parametrize(
     ("name", "harmless", "harmful"),
     [
-        ("GOMP_CPU_AFFINITY", "0 1-7:2", "0 8-16"),
-        ("KMP_AFFINITY", "granularity=fine,compact,1,20", "explicit, proclist=[0,{1,20}]"),
-        ("OMP_PLACES", "cores(32)", "{0:2}:4:8"),
-        ("OMP_PLACES", "{0:4}:4:4", "0, 16"),
-        ("OMP_PLACES", "{5:9999:-1}", "{0:9999}:9999:9999"),
-        ("OMP_NUM_THREADS", "16", " 17,2"),
-        ("TLLM_NUMA_AWARE_WORKER_AFFINITY", "0", "1"),
-        ("SGLANG_AUTO_NUMA_BIND", "false", "True"),
-        ("SGLANG_SET_CPU_AFFINITY", "0", "1"),
-        ("ACCELERATE_CPU_AFFINITY", "no", "yes"),
+        pytest.param("GOMP_CPU_AFFINITY", "0 1-7:2", "0 8-16", id="GCC's list"),
+        pytest.param(
+            "KMP_AFFINITY",
+            "granularity=fine,compact,1,20",
+            "explicit, proclist=[0,{1,20}]",
+            id="Intel's list",
+        ),
+        pytest.param("OMP_PLACES", "cores(32)", "{0:2}:4:8", id="places with a stride"),
+        pytest.param("OMP_PLACES", "{0:4}:4:4", "0, 16", id="places as a list"),
+        pytest.param(
+            "OMP_PLACES", "{5:9999:-1}", "{0:9999}:9999:9999", id="places with huge counts"
+        ),
+        pytest.param("OMP_NUM_THREADS", "16", " 17,2", id="too many threads"),
+        pytest.param("TLLM_NUMA_AWARE_WORKER_AFFINITY", "0", "1", id="TensorRT-LLM"),
+        pytest.param("SGLANG_AUTO_NUMA_BIND", "false", "True", id="SGLang's nodes"),
+        pytest.param("SGLANG_SET_CPU_AFFINITY", "0", "1", id="SGLang's CPUs"),
+        pytest.param("ACCELERATE_CPU_AFFINITY", "no", "yes", id="Accelerate"),
     ],
 )
 def test_a_variable_that_undoes_the_placement_is_named_and_kept(cli, name, harmless, harmful):

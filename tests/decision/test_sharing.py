@@ -171,15 +171,23 @@ def test_a_followed_dry_run_shows_what_workers_get(cli, flags):
 @pytest.mark.parametrize(
     ("command", "says"),
     [
-        ("plan", True),
-        ("run --dry-run --per-gpu", True),
-        ("run --dry-run --follow --slice", True),
-        ("run --dry-run --env MPI_LOCALRANKID=1 --env MPI_LOCALNRANKS=8", True),
-        ("plan --widen package", False),
-        ("plan --env TOPOMAP_OPTIONS=--widen=package", False),
-        ("plan --allowed-cpus 16-31,48-63,80-95,112-127", False),
-        ("run --dry-run --follow", False),
-        ("run --dry-run --env LOCAL_RANK=1 --env LOCAL_WORLD_SIZE=8", False),
+        pytest.param("plan", True, id="a plan"),
+        pytest.param("run --dry-run --per-gpu", True, id="a worker per GPU"),
+        pytest.param("run --dry-run --follow --slice", True, id="followed slices"),
+        pytest.param(
+            "run --dry-run --env MPI_LOCALRANKID=1 --env MPI_LOCALNRANKS=8", True, id="an MPI rank"
+        ),
+        pytest.param("plan --widen package", False, id="widened"),
+        pytest.param("plan --env TOPOMAP_OPTIONS=--widen=package", False, id="widened by default"),
+        pytest.param(
+            "plan --allowed-cpus 16-31,48-63,80-95,112-127",
+            False,
+            id="the idle nodes are not allowed",
+        ),
+        pytest.param("run --dry-run --follow", False, id="followed on shared cores"),
+        pytest.param(
+            "run --dry-run --env LOCAL_RANK=1 --env LOCAL_WORLD_SIZE=8", False, id="a torchrun rank"
+        ),
     ],
 )
 def test_idle_nodes_are_pointed_out(cli, command, says):

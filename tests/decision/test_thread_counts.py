@@ -116,12 +116,12 @@ def test_a_second_pin_still_knows_of_the_quota():
 @pytest.mark.parametrize(
     ("flags", "visible", "threads"),
     [
-        ("--slice", "3", [2]),
-        ("--slice", "2,3", [4]),
-        ("--slice --per-gpu", "2,3", [2, 2]),
-        ("--slice --workers 2", "3", [1, 1]),
-        ("--pick 2", "0,1,2,3", [4]),
-        ("", "3", [16]),
+        pytest.param("--slice", "3", [2], id="a slice of one GPU"),
+        pytest.param("--slice", "2,3", [4], id="a slice of two"),
+        pytest.param("--slice --per-gpu", "2,3", [2, 2], id="a worker for each of two"),
+        pytest.param("--slice --workers 2", "3", [1, 1], id="two workers on one"),
+        pytest.param("--pick 2", "0,1,2,3", [4], id="two picked"),
+        pytest.param("", "3", [16], id="no slice"),
     ],
 )
 def test_the_gpus_that_a_container_may_open_divide_its_quota(cli, flags, visible, threads):

@@ -73,17 +73,27 @@ def test_against_firmware(save, line, warnings, cpus):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "names no devices"),
-        ("gpu:0 = 1", "not TOML"),
-        ('[devices]\n"gpu:0" = 1', "node = 1"),
-        ('[devices]\n"gpu:0" = { numa = 1 }', "unknown key"),
-        ('[devices]\n"gpu:0" = { node = 1, cpus = "1" }', "either"),
-        ('[devices]\n"gpu:0" = { node = -1 }', "'-1'"),
-        ('[devices]\n"cuda:0" = { node = 1 }', "changes with the environment"),
-        ('[devices]\n"02:00.0" = { node = 1 }', "add the domain"),
-        ('[devices]\n"gpu:0" = { node = 1 }\n"card0" = { node = 0 }', "two places"),
-        ("format = 2", "format 1"),
-        ("<topology/>", "not an NCCL topology"),
+        pytest.param("", "names no devices", id="empty"),
+        pytest.param("gpu:0 = 1", "not TOML", id="not TOML"),
+        pytest.param('[devices]\n"gpu:0" = 1', "node = 1", id="no table"),
+        pytest.param('[devices]\n"gpu:0" = { numa = 1 }', "unknown key", id="an unknown key"),
+        pytest.param(
+            '[devices]\n"gpu:0" = { node = 1, cpus = "1" }', "either", id="both a node and CPUs"
+        ),
+        pytest.param('[devices]\n"gpu:0" = { node = -1 }', "'-1'", id="a negative node"),
+        pytest.param(
+            '[devices]\n"cuda:0" = { node = 1 }',
+            "changes with the environment",
+            id="a runtime's number",
+        ),
+        pytest.param('[devices]\n"02:00.0" = { node = 1 }', "add the domain", id="no PCI domain"),
+        pytest.param(
+            '[devices]\n"gpu:0" = { node = 1 }\n"card0" = { node = 0 }',
+            "two places",
+            id="one device twice",
+        ),
+        pytest.param("format = 2", "format 1", id="a later format"),
+        pytest.param("<topology/>", "not an NCCL topology", id="other XML"),
     ],
 )
 def test_bad_files(save, refused, text, cause):

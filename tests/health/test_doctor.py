@@ -27,24 +27,58 @@ def found(machine):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ({}, None),
-        ({f"{GPU}/current_link_speed": "2.5 GT/s PCIe"}, None),
-        ({f"{GPU}/current_link_width": "8", f"{GPU}/power/runtime_status": "suspended"}, None),
-        ({f"{GPU}/current_link_width": "8"}, ("link-narrow", "error")),
-        ({f"{SWITCH}/current_link_width": "4"}, ("link-narrow", "error")),
-        ({f"{ROOT_PORT}/max_link_speed": "8.0 GT/s PCIe"}, ("link-bottleneck", "warning")),
-        (
+        pytest.param({}, None, id="healthy"),
+        pytest.param(
+            {f"{GPU}/current_link_speed": "2.5 GT/s PCIe"}, None, id="an idle GPU's slow link"
+        ),
+        pytest.param(
+            {f"{GPU}/current_link_width": "8", f"{GPU}/power/runtime_status": "suspended"},
+            None,
+            id="a sleeping GPU's narrow link",
+        ),
+        pytest.param(
+            {f"{GPU}/current_link_width": "8"}, ("link-narrow", "error"), id="a narrow link"
+        ),
+        pytest.param(
+            {f"{SWITCH}/current_link_width": "4"},
+            ("link-narrow", "error"),
+            id="a narrow link above the switch",
+        ),
+        pytest.param(
+            {f"{ROOT_PORT}/max_link_speed": "8.0 GT/s PCIe"},
+            ("link-bottleneck", "warning"),
+            id="a slow root port",
+        ),
+        pytest.param(
             {f"{GPU}/current_link_width": "8", f"{PORT}/max_link_width": "8"},
             ("slot-limited", "info"),
+            id="a narrow slot",
         ),
-        ({f"{GPU}/local_cpus": "f0f0"}, ("firmware-conflict", "warning")),
-        ({f"{NODE}/node0/meminfo": "Node 0 MemTotal: 0 kB"}, ("node-without-memory", "warning")),
-        ({f"{GPU}/msi_irqs/9": "msi", "proc/irq/9/smp_affinity_list": "0-15"}, None),
-        (
+        pytest.param(
+            {f"{GPU}/local_cpus": "f0f0"},
+            ("firmware-conflict", "warning"),
+            id="firmware that disagrees with itself",
+        ),
+        pytest.param(
+            {f"{NODE}/node0/meminfo": "Node 0 MemTotal: 0 kB"},
+            ("node-without-memory", "warning"),
+            id="no memory",
+        ),
+        pytest.param(
+            {f"{GPU}/msi_irqs/9": "msi", "proc/irq/9/smp_affinity_list": "0-15"},
+            None,
+            id="interrupts anywhere",
+        ),
+        pytest.param(
             {f"{GPU}/msi_irqs/9": "msi", "proc/irq/9/smp_affinity_list": "5"},
             ("interrupts-far", "warning"),
+            id="interrupts far away",
         ),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "2 1"}, ("cpu-quota", "info")),
+        pytest.param(
+            {"proc/self/cgroup": "0::/", "sys/fs/cgroup/cpu.max": "2 1"},
+            ("cpu-quota", "info"),
+            id="a quota",
+        ),
     ],
 )
 def test_findings_from_files(files, expected):

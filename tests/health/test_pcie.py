@@ -42,28 +42,66 @@ def found(machine):
 @pytest.mark.parametrize(
     ("files", "expected"),
     [
-        ({}, None),
-        ({f"{NIC}/current_link_width": "4"}, ("link-narrow", "error", PAIRS)),
-        ({f"{NIC}/current_link_width": "4"} | IN_A_VM, None),
-        ({f"{SWITCH}/current_link_width": "4"}, ("link-narrow", "error", ("gpu:0", "gpu:1"))),
-        (SILENT, ("link-down", "error", ("gpu:0",))),
-        ({k.replace(GPU, NIC): v for k, v in SILENT.items()}, ("link-down", "error", PAIRS)),
-        ({f"{GPU}/current_link_speed": "2.5 GT/s"}, None),
-        ({f"{NIC}/current_link_speed": "8.0 GT/s"}, ("link-slow", "info", PAIRS)),
-        ({f"{SWITCH}/current_link_speed": "2.5 GT/s"}, ("link-slow", "info", ("gpu:0", "gpu:1"))),
-        ({f"{PORT}/aer_dev_nonfatal": "TOTAL_ERR_NONFATAL 3"}, ("pcie-errors", "info", ("gpu:0",))),
-        (
+        pytest.param({}, None, id="healthy"),
+        pytest.param(
+            {f"{NIC}/current_link_width": "4"},
+            ("link-narrow", "error", PAIRS),
+            id="a NIC's narrow link",
+        ),
+        pytest.param(
+            {f"{NIC}/current_link_width": "4"} | IN_A_VM, None, id="a narrow link in a VM"
+        ),
+        pytest.param(
+            {f"{SWITCH}/current_link_width": "4"},
+            ("link-narrow", "error", ("gpu:0", "gpu:1")),
+            id="a switch's narrow link",
+        ),
+        pytest.param(SILENT, ("link-down", "error", ("gpu:0",)), id="a silent GPU"),
+        pytest.param(
+            {k.replace(GPU, NIC): v for k, v in SILENT.items()},
+            ("link-down", "error", PAIRS),
+            id="a silent NIC",
+        ),
+        pytest.param({f"{GPU}/current_link_speed": "2.5 GT/s"}, None, id="an idle GPU's slow link"),
+        pytest.param(
+            {f"{NIC}/current_link_speed": "8.0 GT/s"},
+            ("link-slow", "info", PAIRS),
+            id="a NIC's slow link",
+        ),
+        pytest.param(
+            {f"{SWITCH}/current_link_speed": "2.5 GT/s"},
+            ("link-slow", "info", ("gpu:0", "gpu:1")),
+            id="a switch's slow link",
+        ),
+        pytest.param(
+            {f"{PORT}/aer_dev_nonfatal": "TOTAL_ERR_NONFATAL 3"},
+            ("pcie-errors", "info", ("gpu:0",)),
+            id="errors on a port",
+        ),
+        pytest.param(
             {"/sys/class/infiniband/mlx5_0/ports/1/state": "1: DOWN"},
             ("rdma-port-down", "info", PAIRS),
+            id="an RDMA port is down",
         ),
-        ({f"{NIC}/iommu_group/type": "DMA-FQ"}, ("iommu-translated", "info", PAIRS)),
-        ({f"{NIC}/iommu_group/type": "DMA"} | IN_A_VM, None),
-        ({f"{PORT}/acs_control": "0x0004"}, ("acs-redirect", "info", ("gpu:0", "mlx5_0"))),
-        ({f"{ROOT_PORT}/acs_control": "0x001d"}, None),
-        ({"/proc/sys/kernel/numa_balancing": "2"}, None),
-        (
+        pytest.param(
+            {f"{NIC}/iommu_group/type": "DMA-FQ"},
+            ("iommu-translated", "info", PAIRS),
+            id="the IOMMU translates",
+        ),
+        pytest.param({f"{NIC}/iommu_group/type": "DMA"} | IN_A_VM, None, id="the IOMMU in a VM"),
+        pytest.param(
+            {f"{PORT}/acs_control": "0x0004"},
+            ("acs-redirect", "info", ("gpu:0", "mlx5_0")),
+            id="ACS on a switch",
+        ),
+        pytest.param({f"{ROOT_PORT}/acs_control": "0x001d"}, None, id="ACS on a root port"),
+        pytest.param(
+            {"/proc/sys/kernel/numa_balancing": "2"}, None, id="balancing only between tiers"
+        ),
+        pytest.param(
             {"/proc/sys/kernel/numa_balancing": "1"},
             ("numa-balancing", "info", ("gpu:0", "gpu:1", "gpu:2", "gpu:3")),
+            id="NUMA balancing",
         ),
     ],
 )

@@ -37,16 +37,24 @@ def test_signals_and_locale_are_as_a_shell_leaves_them(options, ctype):
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [
-        (("--", "sh", "-c", "exit 7"), 7),
-        (("--", "no-such-command"), 127),
-        (("--workers", "2", "--", "no-such-command"), 127),
-        (("--", "/etc/passwd"), 126),
-        (("--cores-per-worker", "999", "--", "echo", "ran"), 125),
-        (("--workers", "2", "--cores-per-worker", "999", "--", "echo", "ran"), 125),
-        (("--near", "gpu:99", "--no-opencl", "--", "echo", "ran"), 125),
-        (("--from", SERVER, "--", "echo", "ran"), 125),
-        (("--bogus", "--", "echo", "ran"), 125),
-        ((), 125),
+        pytest.param(("--", "sh", "-c", "exit 7"), 7, id="the command's own"),
+        pytest.param(("--", "no-such-command"), 127, id="no such command"),
+        pytest.param(
+            ("--workers", "2", "--", "no-such-command"), 127, id="no such command for workers"
+        ),
+        pytest.param(("--", "/etc/passwd"), 126, id="not executable"),
+        pytest.param(("--cores-per-worker", "999", "--", "echo", "ran"), 125, id="too many cores"),
+        pytest.param(
+            ("--workers", "2", "--cores-per-worker", "999", "--", "echo", "ran"),
+            125,
+            id="too many cores for workers",
+        ),
+        pytest.param(
+            ("--near", "gpu:99", "--no-opencl", "--", "echo", "ran"), 125, id="no such GPU"
+        ),
+        pytest.param(("--from", SERVER, "--", "echo", "ran"), 125, id="a recording"),
+        pytest.param(("--bogus", "--", "echo", "ran"), 125, id="an unknown flag"),
+        pytest.param((), 125, id="no command"),
     ],
 )
 def test_statuses(arguments, status):

@@ -35,16 +35,16 @@ def test_other_selectors(selector, cpus):
 @pytest.mark.parametrize(
     ("path", "selector", "cause"),
     [
-        (SERVER, "0", "cuda:0"),
-        (SERVER, "gpu:8", "gpu:7"),
-        (SERVER, "hip:0", "no AMD GPU"),
-        (SERVER, "GPU-a", "more of the UUID"),
-        (SERVER, "numa:2", "0 and 1"),
-        (SERVER, "core:128", "core:127"),
-        (SERVER, "opencl:cpu", "opencl0d0"),
-        (SERVER, "ff:00.0", "nothing is at"),
-        (SERVER, "", "selectors look like"),
-        (AMD_SERVER, "02:00.0", "add the domain"),
+        pytest.param(SERVER, "0", "cuda:0", id="a bare number"),
+        pytest.param(SERVER, "gpu:8", "gpu:7", id="past the last GPU"),
+        pytest.param(SERVER, "hip:0", "no AMD GPU", id="another vendor"),
+        pytest.param(SERVER, "GPU-a", "more of the UUID", id="an ambiguous UUID"),
+        pytest.param(SERVER, "numa:2", "0 and 1", id="past the last node"),
+        pytest.param(SERVER, "core:128", "core:127", id="past the last core"),
+        pytest.param(SERVER, "opencl:cpu", "opencl0d0", id="no OpenCL CPU"),
+        pytest.param(SERVER, "ff:00.0", "nothing is at", id="an empty address"),
+        pytest.param(SERVER, "", "selectors look like", id="empty"),
+        pytest.param(AMD_SERVER, "02:00.0", "add the domain", id="no PCI domain"),
     ],
 )
 def test_errors_name_the_cause(path, selector, cause):

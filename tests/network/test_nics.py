@@ -32,12 +32,27 @@ def exported(machine, **request):
 @pytest.mark.parametrize(
     ("name", "ports", "listed"),
     [
-        ("built/port-down.tar.gz", "mlx5_0:1 mlx5_0:1 mlx5_2:1 mlx5_3:1", "=mlx5_0,mlx5_2,mlx5_3"),
-        ("built/second-port.tar.gz", "mlx5_0:2", "=mlx5_0:2"),
-        ("built/slow-side-network.tar.gz", "mlx5_0:1 mlx5_0:1", "=mlx5_0"),
-        ("built/bond.tar.gz", "bond0", None),
-        ("sites/ipa20.xml", "mlx5_0:1 " * 4, "=mlx5_0"),
-        ("hwloc-xml/arm64-ulna-hwloc1.xml", "mlx5_0:1 mlx5_3:1", "=mlx5_0,mlx5_3"),
+        pytest.param(
+            "built/port-down.tar.gz",
+            "mlx5_0:1 mlx5_0:1 mlx5_2:1 mlx5_3:1",
+            "=mlx5_0,mlx5_2,mlx5_3",
+            id="a port is down",
+        ),
+        pytest.param("built/second-port.tar.gz", "mlx5_0:2", "=mlx5_0:2", id="a second port"),
+        pytest.param(
+            "built/slow-side-network.tar.gz",
+            "mlx5_0:1 mlx5_0:1",
+            "=mlx5_0",
+            id="a slow side network",
+        ),
+        pytest.param("built/bond.tar.gz", "bond0", None, id="a bond"),
+        pytest.param("sites/ipa20.xml", "mlx5_0:1 " * 4, "=mlx5_0", id="one NIC for four GPUs"),
+        pytest.param(
+            "hwloc-xml/arm64-ulna-hwloc1.xml",
+            "mlx5_0:1 mlx5_3:1",
+            "=mlx5_0,mlx5_3",
+            id="hwloc's format 1",
+        ),
     ],
 )
 def test_public_machines_and_their_copies(name, ports, listed, tmp_path):
@@ -88,16 +103,46 @@ def test_slingshot_goes_by_its_cxi_names():
 @pytest.mark.parametrize(
     ("near", "far", "expected"),
     [
-        ({"kind": "Ethernet"}, {"kind": "Omni-Path", "rate": 100}, "far"),
-        ({"kind": "wireless"}, {"kind": "Ethernet", "rate": 1}, "far"),
-        ({"kind": "RoCE"}, {"kind": "InfiniBand", "rate": 200}, "near"),
-        ({"kind": "RoCE", "node_type": "4: RNIC"}, {"kind": "Ethernet"}, "far"),
-        ({"kind": "Ethernet", "rate": 1, "model": 2}, {"kind": "Ethernet", "rate": 100}, "far"),
-        ({"rate": 200, "model": 2}, {}, "near"),
-        ({"rate": 100}, {}, "near"),
-        ({"withheld": True}, {}, "far"),
-        ({"withheld": True, "interface": "ib0"}, {"up": False}, "ib0"),
-        ({"up": False}, {"up": False}, ""),
+        pytest.param(
+            {"kind": "Ethernet"},
+            {"kind": "Omni-Path", "rate": 100},
+            "far",
+            id="Omni-Path over Ethernet",
+        ),
+        pytest.param(
+            {"kind": "wireless"},
+            {"kind": "Ethernet", "rate": 1},
+            "far",
+            id="Ethernet over wireless",
+        ),
+        pytest.param(
+            {"kind": "RoCE"},
+            {"kind": "InfiniBand", "rate": 200},
+            "near",
+            id="RoCE is as good as InfiniBand",
+        ),
+        pytest.param(
+            {"kind": "RoCE", "node_type": "4: RNIC"},
+            {"kind": "Ethernet"},
+            "far",
+            id="Ethernet over iWARP",
+        ),
+        pytest.param(
+            {"kind": "Ethernet", "rate": 1, "model": 2},
+            {"kind": "Ethernet", "rate": 100},
+            "far",
+            id="fast Ethernet over slow",
+        ),
+        pytest.param({"rate": 200, "model": 2}, {}, "near", id="a slower model"),
+        pytest.param({"rate": 100}, {}, "near", id="a slower link"),
+        pytest.param({"withheld": True}, {}, "far", id="the near one is withheld"),
+        pytest.param(
+            {"withheld": True, "interface": "ib0"},
+            {"up": False},
+            "ib0",
+            id="only its interface is left",
+        ),
+        pytest.param({"up": False}, {"up": False}, "", id="both are down"),
     ],
 )
 def test_the_fabric_comes_before_distance(near, far, expected):
@@ -144,17 +189,17 @@ def test_virtual_functions_give_way_to_their_physical_one():
 @pytest.mark.parametrize(
     ("name", "value", "left"),
     [
-        (NCCL, "^mlx5_0", "1 10"),
-        (NCCL, "mlx5_1", "1 10"),
-        (NCCL, "=mlx5_1", "1"),
-        (NCCL, "^=mlx5_1", "0 10"),
-        (NCCL, "mlx5_0:2,,mlx5_10:1:0", "10"),
-        (NCCL, "", "0 1 10"),
-        (UCX, "mlx5_1:1", "1"),
-        (UCX, "mlx5_1,mlx5_0:2", "1"),
-        (UCX, "^mlx5_1:1", "0 10"),
-        (UCX, "mlx5_[1-10]:1", "1 10"),
-        (UCX, "all", "0 1 10"),
+        pytest.param(NCCL, "^mlx5_0", "1 10", id="NCCL excludes"),
+        pytest.param(NCCL, "mlx5_1", "1 10", id="NCCL by prefix"),
+        pytest.param(NCCL, "=mlx5_1", "1", id="NCCL exactly"),
+        pytest.param(NCCL, "^=mlx5_1", "0 10", id="NCCL excludes exactly"),
+        pytest.param(NCCL, "mlx5_0:2,,mlx5_10:1:0", "10", id="NCCL with ports"),
+        pytest.param(NCCL, "", "0 1 10", id="NCCL empty"),
+        pytest.param(UCX, "mlx5_1:1", "1", id="UCX with a port"),
+        pytest.param(UCX, "mlx5_1,mlx5_0:2", "1", id="UCX with a missing port"),
+        pytest.param(UCX, "^mlx5_1:1", "0 10", id="UCX excludes"),
+        pytest.param(UCX, "mlx5_[1-10]:1", "1 10", id="UCX with a range"),
+        pytest.param(UCX, "all", "0 1 10", id="UCX all"),
     ],
 )
 def test_a_users_value_is_kept_and_obeyed(name, value, left):
@@ -178,12 +223,12 @@ def test_ranks_with_a_ucx_device_each_get_no_list():
 @pytest.mark.parametrize(
     ("patterns", "left"),
     [
-        ("mlx5_1", "mlx5_1"),
-        (" MLX5_1* , ", "mlx5_1,mlx5_10"),
-        (["ib0", "mlx5_10:1"], "mlx5_0,mlx5_10"),
-        ("^mlx5_0,mlx5_1", "mlx5_10"),
-        ("^mlx5", "eth0"),
-        ("0104:01:00.0", "eth0"),
+        pytest.param("mlx5_1", "mlx5_1", id="a name"),
+        pytest.param(" MLX5_1* , ", "mlx5_1,mlx5_10", id="a wildcard, with spaces"),
+        pytest.param(["ib0", "mlx5_10:1"], "mlx5_0,mlx5_10", id="an interface and a port"),
+        pytest.param("^mlx5_0,mlx5_1", "mlx5_10", id="two excluded"),
+        pytest.param("^mlx5", "eth0", id="a prefix excluded"),
+        pytest.param("0104:01:00.0", "eth0", id="an address"),
     ],
 )
 def test_nics_patterns(patterns, left):
@@ -424,7 +469,14 @@ def test_one_domain_for_all_gpus_leaves_no_nic_idle():
 
 @pytest.mark.parametrize(
     ("value", "is_lost"),
-    [("a,b\r", True), (" a", True), ("a ", True), ("a, b", True), ("a,b:1\r", False), ("a", False)],
+    [
+        pytest.param("a,b\r", True, id="a carriage return"),
+        pytest.param(" a", True, id="a space before"),
+        pytest.param("a ", True, id="a space after"),
+        pytest.param("a, b", True, id="a space after the comma"),
+        pytest.param("a,b:1\r", False, id="a carriage return after a port"),
+        pytest.param("a", False, id="plain"),
+    ],
 )
 def test_nccl_does_not_trim_its_file(value, is_lost, tmp_path):
     server = Server(1).add("a").add("b")

@@ -104,14 +104,28 @@ def test_favoured_cores_are_not_the_only_p_cores(listed):
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
-        ({"smt": False}, ["0-7", "8-15"]),
-        ({"cores_per_worker": 2}, ["0-1,16-17", "8-9,24-25"]),
-        ({"reserve": "0,16"}, ["1-7,17-23", "8-15,24-31"]),
-        ({"reserve": " 1/L3", "smt": False}, ["1-3,5-7", "9-11,13-15"]),
-        ({"gpus_per_worker": 2}, ["0-31"]),
-        ({"devices": "gpu:1, cuda:0", "smt": False}, ["8-15", "0-7"]),
-        ({"devices": ["l3:1"], "workers": 2, "smt": False}, ["4-5", "6-7"]),
-        ({"devices": "gpu:1", "cores_per_worker": 10, "smt": False}, ["0-1,8-15"]),
+        pytest.param({"smt": False}, ["0-7", "8-15"], id="no SMT"),
+        pytest.param({"cores_per_worker": 2}, ["0-1,16-17", "8-9,24-25"], id="a count of cores"),
+        pytest.param({"reserve": "0,16"}, ["1-7,17-23", "8-15,24-31"], id="reserved CPUs"),
+        pytest.param(
+            {"reserve": " 1/L3", "smt": False},
+            ["1-3,5-7", "9-11,13-15"],
+            id="a reserved core for each L3",
+        ),
+        pytest.param({"gpus_per_worker": 2}, ["0-31"], id="two GPUs for a worker"),
+        pytest.param(
+            {"devices": "gpu:1, cuda:0", "smt": False}, ["8-15", "0-7"], id="devices in order"
+        ),
+        pytest.param(
+            {"devices": ["l3:1"], "workers": 2, "smt": False},
+            ["4-5", "6-7"],
+            id="an L3 as the device",
+        ),
+        pytest.param(
+            {"devices": "gpu:1", "cores_per_worker": 10, "smt": False},
+            ["0-1,8-15"],
+            id="more cores than its share",
+        ),
     ],
 )
 def test_options(options, expected):

@@ -50,16 +50,30 @@ def test_mpibinds_mappings():
 @pytest.mark.parametrize(
     ("workers", "options", "expected"),
     [
-        (2, {}, "0 1"),
-        (2, {"map": "block"}, "0 2"),
-        (6, {"map": " Block "}, "0 0 1 2 2 3"),
-        (3, {"map": "closest"}, "0 1 2"),
-        (4, {"map": "block", "gpus_per_worker": 2}, "0,1 0,1 2,3 2,3"),
-        (None, {"map": "block", "gpus_per_worker": 3}, "0,1,2"),
-        (3, {"gpus_per_worker": "auto"}, "0 1 2,3"),
-        (8, {"gpus_per_worker": "AUTO"}, "0 0 1 1 2 2 3 3"),
-        (None, {"gpus_per_worker": "auto"}, "0 1 2 3"),
-        (2, {"gpus_per_worker": "auto", "devices": "gpu:3,0-2"}, "3,0 1,2"),
+        pytest.param(2, {}, "0 1", id="cyclic by default"),
+        pytest.param(2, {"map": "block"}, "0 2", id="block"),
+        pytest.param(6, {"map": " Block "}, "0 0 1 2 2 3", id="block with more workers than GPUs"),
+        pytest.param(3, {"map": "closest"}, "0 1 2", id="closest"),
+        pytest.param(
+            4,
+            {"map": "block", "gpus_per_worker": 2},
+            "0,1 0,1 2,3 2,3",
+            id="block with two GPUs each",
+        ),
+        pytest.param(
+            None, {"map": "block", "gpus_per_worker": 3}, "0,1,2", id="a GPU is left over"
+        ),
+        pytest.param(3, {"gpus_per_worker": "auto"}, "0 1 2,3", id="auto with an uneven count"),
+        pytest.param(
+            8, {"gpus_per_worker": "AUTO"}, "0 0 1 1 2 2 3 3", id="auto with more workers than GPUs"
+        ),
+        pytest.param(None, {"gpus_per_worker": "auto"}, "0 1 2 3", id="auto with no count"),
+        pytest.param(
+            2,
+            {"gpus_per_worker": "auto", "devices": "gpu:3,0-2"},
+            "3,0 1,2",
+            id="auto with devices in order",
+        ),
     ],
 )
 def test_maps(workers, options, expected):

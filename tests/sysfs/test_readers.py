@@ -84,14 +84,14 @@ def test_offline_and_isolated_cpus():
 @pytest.mark.parametrize(
     ("code", "vendor", "device", "name"),
     [
-        ("0x030000", "0x1a03", "0x2000", None),
-        ("0x030000", "0x1002", "0x515e", None),
-        ("0x030000", "0x1002", "0x4752", None),
-        ("0x030000", "0x1002", "0x744c", "gpu:1"),
-        ("0x030000", "0x8086", "0x46a6", "gpu:1"),
-        ("0x038000", "0x1234", "0x1111", "gpu:1"),
-        ("0x120000", "0x1002", "0x74a1", "gpu:1"),
-        ("0x120000", "0x1da3", "0x1020", "accel:0"),
+        pytest.param("0x030000", "0x1a03", "0x2000", None, id="ASPEED's BMC"),
+        pytest.param("0x030000", "0x1002", "0x515e", None, id="ATI ES1000"),
+        pytest.param("0x030000", "0x1002", "0x4752", None, id="ATI Rage XL"),
+        pytest.param("0x030000", "0x1002", "0x744c", "gpu:1", id="a Radeon"),
+        pytest.param("0x030000", "0x8086", "0x46a6", "gpu:1", id="Intel's integrated GPU"),
+        pytest.param("0x038000", "0x1234", "0x1111", "gpu:1", id="an unknown display controller"),
+        pytest.param("0x120000", "0x1002", "0x74a1", "gpu:1", id="AMD Instinct"),
+        pytest.param("0x120000", "0x1da3", "0x1020", "accel:0", id="Gaudi"),
     ],
 )
 def test_what_is_a_gpu(code, vendor, device, name):

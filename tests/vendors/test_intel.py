@@ -21,18 +21,24 @@ def variables(hierarchy=None, mask=None):
 @pytest.mark.parametrize(
     ("hierarchy", "mask", "expected", "warning"),
     [
-        (None, None, "0.0 0.1 1.0 1.1 2.0 2.1", None),
-        (None, "", "0.0 0.1 1.0 1.1 2.0 2.1", None),
-        ("composite", "default", "0.0 0.1 1.0 1.1 2.0 2.1", None),
-        ("FLAT", "5, 2,2,", "1.0 2.1", None),
-        ("COMBINED", "0x3,010,1x", "0.1 1.1", "entry-skipped"),
-        ("FLAT", "2.1", "", "visibility"),
-        ("FLAT", "-1", "", None),
-        ("FLAT", "0,all", "", "visibility"),
-        ("COMPOSITE", None, "0 1 2", None),
-        ("COMPOSITE", "2.1,0", "0 2.1", None),
-        ("COMPOSITE", "1.1,1.0", "1", None),
-        ("COMPOSITE", "3,1.2,1.0.0,2", "2", "entry-skipped"),
+        pytest.param(None, None, "0.0 0.1 1.0 1.1 2.0 2.1", None, id="no variables"),
+        pytest.param(None, "", "0.0 0.1 1.0 1.1 2.0 2.1", None, id="an empty mask"),
+        pytest.param(
+            "composite", "default", "0.0 0.1 1.0 1.1 2.0 2.1", None, id="the default mask"
+        ),
+        pytest.param("FLAT", "5, 2,2,", "1.0 2.1", None, id="flat, with repeats"),
+        pytest.param(
+            "COMBINED", "0x3,010,1x", "0.1 1.1", "entry-skipped", id="combined, with odd numbers"
+        ),
+        pytest.param("FLAT", "2.1", "", "visibility", id="flat, with a tile"),
+        pytest.param("FLAT", "-1", "", None, id="flat, negative"),
+        pytest.param("FLAT", "0,all", "", "visibility", id="flat, with a word"),
+        pytest.param("COMPOSITE", None, "0 1 2", None, id="composite"),
+        pytest.param("COMPOSITE", "2.1,0", "0 2.1", None, id="composite, with a tile"),
+        pytest.param("COMPOSITE", "1.1,1.0", "1", None, id="composite, with both tiles"),
+        pytest.param(
+            "COMPOSITE", "3,1.2,1.0.0,2", "2", "entry-skipped", id="composite, with bad entries"
+        ),
     ],
 )
 def test_hierarchies_and_masks(hierarchy, mask, expected, warning):

@@ -28,17 +28,17 @@ def test_the_dask_cuda_case():
 @pytest.mark.parametrize(
     ("value", "expected", "warns"),
     [
-        ("3, 1 ,", "31", False),
-        ("", "", False),
-        ("2,-1,3", "2", False),
-        ("2,9,3", "2", True),
-        ("2,2", "", True),
-        ("1x", "1", False),
-        ("GPU-A5B0,GPU-a1", "51", False),
-        ("GPU-a", "", True),
-        ("gpu-a5", "", True),
-        ("GPU-a5,0", "5", True),
-        ("all", "", True),
+        pytest.param("3, 1 ,", "31", False, id="spaces and a last comma"),
+        pytest.param("", "", False, id="empty"),
+        pytest.param("2,-1,3", "2", False, id="a negative number ends it"),
+        pytest.param("2,9,3", "2", True, id="a missing GPU ends it"),
+        pytest.param("2,2", "", True, id="a repeat"),
+        pytest.param("1x", "1", False, id="letters after a number"),
+        pytest.param("GPU-A5B0,GPU-a1", "51", False, id="starts of UUIDs"),
+        pytest.param("GPU-a", "", True, id="an ambiguous UUID"),
+        pytest.param("gpu-a5", "", True, id="a lower-case prefix"),
+        pytest.param("GPU-a5,0", "5", True, id="a UUID and a number"),
+        pytest.param("all", "", True, id="all"),
     ],
 )
 def test_cuda_visible_devices(value, expected, warns):
@@ -49,16 +49,24 @@ def test_cuda_visible_devices(value, expected, warns):
 @pytest.mark.parametrize(
     ("env", "expected"),
     [
-        ({"ROCR_VISIBLE_DEVICES": " 5, 2,5,1"}, "52"),
-        ({"ROCR_VISIBLE_DEVICES": "gpu-A3"}, "3"),
-        ({"ROCR_VISIBLE_DEVICES": ""}, ""),
-        ({"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,2,0"}, "64"),
-        ({"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "7"}, ""),
-        ({"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": ""}, "3"),
-        ({"CUDA_VISIBLE_DEVICES": ""}, ""),
-        ({"HIP_VISIBLE_DEVICES": '"2,1"'}, "21"),
-        ({"HIP_VISIBLE_DEVICES": "1, 2"}, "1"),
-        ({"GPU_DEVICE_ORDINAL": "1"}, "01234567"),
+        pytest.param({"ROCR_VISIBLE_DEVICES": " 5, 2,5,1"}, "52", id="ROCR stops at a repeat"),
+        pytest.param({"ROCR_VISIBLE_DEVICES": "gpu-A3"}, "3", id="ROCR by UUID"),
+        pytest.param({"ROCR_VISIBLE_DEVICES": ""}, "", id="ROCR empty"),
+        pytest.param(
+            {"ROCR_VISIBLE_DEVICES": "4,5,6", "HIP_VISIBLE_DEVICES": "2,2,0"},
+            "64",
+            id="HIP within ROCR",
+        ),
+        pytest.param(
+            {"HIP_VISIBLE_DEVICES": "", "CUDA_VISIBLE_DEVICES": "7"}, "", id="HIP empty beside CUDA"
+        ),
+        pytest.param(
+            {"HIP_VISIBLE_DEVICES": "3", "CUDA_VISIBLE_DEVICES": ""}, "3", id="HIP before CUDA"
+        ),
+        pytest.param({"CUDA_VISIBLE_DEVICES": ""}, "", id="CUDA empty"),
+        pytest.param({"HIP_VISIBLE_DEVICES": '"2,1"'}, "21", id="quotes"),
+        pytest.param({"HIP_VISIBLE_DEVICES": "1, 2"}, "1", id="a space"),
+        pytest.param({"GPU_DEVICE_ORDINAL": "1"}, "01234567", id="GPU_DEVICE_ORDINAL is ignored"),
     ],
 )
 def test_rocm_variables(env, expected):
@@ -204,12 +212,12 @@ def test_doctor_blames_only_the_variable_at_fault():
 @pytest.mark.parametrize(
     ("ids", "is_gpu"),
     [
-        ("0x038000 0x1af4 0x1050", False),
-        ("0x030200 0x1414 0x008e", False),
-        ("0x038000 0x1a03 0x2000", False),
-        ("0x030000 0x1234 0x1111", False),
-        ("0x038000 0x1234 0x1111", True),
-        ("0x030200 0x1ed5 0x0100", True),
+        pytest.param("0x038000 0x1af4 0x1050", False, id="virtio"),
+        pytest.param("0x030200 0x1414 0x008e", False, id="Microsoft"),
+        pytest.param("0x038000 0x1a03 0x2000", False, id="ASPEED"),
+        pytest.param("0x030000 0x1234 0x1111", False, id="QEMU's VGA"),
+        pytest.param("0x038000 0x1234 0x1111", True, id="an unknown display controller"),
+        pytest.param("0x030200 0x1ed5 0x0100", True, id="an unknown 3D controller"),
     ],
 )
 def test_a_virtual_display_is_a_gpu_only_if_a_compute_driver_claims_it(ids, is_gpu):
