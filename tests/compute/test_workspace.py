@@ -10,19 +10,9 @@ import pyopencl as cl
 import pytest
 
 import topomap
+from tests.compute.kernels import DOUBLE, doubled
 from tests.helpers import TOPOMAP, python, shell
 from topomap import Workspace
-
-DOUBLE = "kernel void twice(global int *x) { x[get_global_id(0)] *= 2; }"
-
-
-def doubled(space, queue):
-    values = numpy.arange(1000, dtype=numpy.int32)
-    buffer = space.buffer(values)
-    event = space.kernel("twice")(queue, values.shape, None, buffer)
-    cl.enqueue_copy(queue, values, buffer)
-    assert event.profile.end >= event.profile.start
-    return values.tolist() == list(range(0, 2000, 2))
 
 
 def test_a_kernel_from_a_file(tmp_path):
@@ -74,7 +64,7 @@ def test_everything_is_finished_and_released_after_an_exception(two_cores):
 
 TWO_DEVICES = """
 import json, topomap
-from tests.compute.test_workspace import DOUBLE, doubled
+from tests.compute.kernels import DOUBLE, doubled
 with topomap.Workspace() as space:
     space.build(DOUBLE)
     print(json.dumps([doubled(space, queue) for queue in space.queues]))

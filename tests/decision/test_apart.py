@@ -6,53 +6,18 @@ import random
 import pytest
 
 import topomap
+from tests.decision.jobs import Program
+from tests.decision.ranks import naming, selecting, server, tasks, torchrun
 from tests.decision.test_following import Followed
-from tests.decision.test_nesting import RUN, Program
-from tests.helpers import SERVER, assert_disjoint, load_once
-from tests.placement.test_guarantees import generate
+from tests.helpers import assert_disjoint
+from tests.placement.machines import generate
 from topomap import CpuSet
-from topomap.model.drivers import Slot
 
 
 def assert_apart_or_shared(machine, placements):
     held = [CpuSet(core.first for core in machine.cores if core & p.cpus) for p in placements]
     for (a, ours), (b, theirs) in itertools.combinations(zip(placements, held, strict=True), 2):
         assert not ours & theirs or (a.shared and b.shared), (a, b)
-
-
-def server(allowed=None):
-    machine = load_once(SERVER)
-    return topomap.Machine(machine.source._replace(cpus=machine.cpus_near(*allowed or ["all"])))
-
-
-def torchrun(machine, rank, size, **request):
-    return Program(machine).rank(rank, size).bind({"launcher_env": machine.env}, **RUN, **request)
-
-
-def naming(machine, gpus, **options):
-    return [
-        torchrun(machine, rank, len(gpus), near=f"cuda:{gpu}", **options)
-        for rank, gpu in enumerate(gpus)
-    ]
-
-
-def selecting(machine, gpus, **options):
-    job = Followed(Program(machine), **options)
-    names = [machine.catalog.visible[gpu].name[4:] for gpu in gpus]
-    return [job.selects(gpu, process=job.rank(n, len(gpus))) for n, gpu in enumerate(names)]
-
-
-def tasks(machine, gpus, *, withheld=False, counted=False, **options):
-    """Slurm's tasks, each shown one GPU by its variable, or by what its cgroup lets it open."""
-    ranks, visible = [], machine.catalog.visible
-    for rank, gpu in enumerate(gpus):
-        env = {"SLURM_LOCALID": str(rank), "SLURM_STEP_TASKS_PER_NODE": str(len(gpus))}
-        env |= {"SLURM_GPUS_ON_NODE": str(len(set(gpus)))} if counted else {}
-        env["CUDA_VISIBLE_DEVICES"] = "0" if withheld else visible[gpu].name[4:]
-        others = frozenset(Slot(g.pci) for g in machine.gpus if withheld and g != visible[gpu])
-        own = topomap.Machine(machine.source._replace(env=env, withheld=others))
-        ranks.append(Program(own).bind(**RUN, **options))
-    return ranks
 
 
 def placed(ranks):

@@ -27,25 +27,45 @@ def share(cli, server):
 @pytest.mark.parametrize(
     "variables",
     [
-        TORCHRUN,
-        SLURM,
-        "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8",
-        "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
-        "MV2_COMM_WORLD_LOCAL_RANK=5 MV2_COMM_WORLD_LOCAL_SIZE=8",
-        "MVP_COMM_WORLD_LOCAL_RANK=5 MVP_COMM_WORLD_LOCAL_SIZE=8",
-        "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
-        "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
-        "FLUX_TASK_LOCAL_ID=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2 "
-        "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
-        f"{SLURM} LOCAL_RANK=0",
-        f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1",
-        "HOROVOD_LOCAL_RANK=5 HOROVOD_LOCAL_SIZE=8",
-        "PALS_LOCAL_RANKID=5 PALS_LOCAL_SIZE=8",
-        "FLUX_TASK_LOCAL_ID=5",
-        "LOCAL_RANK=5",
-        f"{TORCHRUN} SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1",
-        f"{TORCHRUN} OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_bound_at_launch=1",
-        f"{SLURM} SLURM_CPU_BIND_LIST=0xFFFFFFFF,0xFFFFFFFF",
+        pytest.param(TORCHRUN, id="torchrun"),
+        pytest.param(SLURM, id="Slurm"),
+        pytest.param("OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8", id="Open MPI"),
+        pytest.param("MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8", id="MPICH"),
+        pytest.param("MV2_COMM_WORLD_LOCAL_RANK=5 MV2_COMM_WORLD_LOCAL_SIZE=8", id="MVAPICH2"),
+        pytest.param("MVP_COMM_WORLD_LOCAL_RANK=5 MVP_COMM_WORLD_LOCAL_SIZE=8", id="MVAPICH"),
+        pytest.param(
+            "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=0 MPI_LOCALNRANKS=1",
+            id="Flux beside MPICH's lone rank",
+        ),
+        pytest.param(
+            "FLUX_TASK_LOCAL_ID=5 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2",
+            id="Flux beside MPICH's other numbers",
+        ),
+        pytest.param(
+            "FLUX_TASK_LOCAL_ID=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=2 "
+            "MPI_LOCALRANKID=5 MPI_LOCALNRANKS=8",
+            id="MPICH within a Flux task",
+        ),
+        pytest.param(f"{SLURM} LOCAL_RANK=0", id="Slurm beside a stray LOCAL_RANK"),
+        pytest.param(
+            f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", id="Slurm beside a lone torchrun rank"
+        ),
+        pytest.param("HOROVOD_LOCAL_RANK=5 HOROVOD_LOCAL_SIZE=8", id="Horovod"),
+        pytest.param("PALS_LOCAL_RANKID=5 PALS_LOCAL_SIZE=8", id="PALS"),
+        pytest.param("FLUX_TASK_LOCAL_ID=5", id="Flux without a size"),
+        pytest.param("LOCAL_RANK=5", id="torchrun without a size"),
+        pytest.param(
+            f"{TORCHRUN} SLURM_LOCALID=0 SLURM_STEP_TASKS_PER_NODE=1",
+            id="torchrun within a Slurm task",
+        ),
+        pytest.param(
+            f"{TORCHRUN} OMPI_COMM_WORLD_LOCAL_RANK=0 OMPI_MCA_orte_bound_at_launch=1",
+            id="torchrun within a bound Open MPI rank",
+        ),
+        pytest.param(
+            f"{SLURM} SLURM_CPU_BIND_LIST=0xFFFFFFFF,0xFFFFFFFF",
+            id="Slurm binds every task to all CPUs",
+        ),
     ],
 )
 def test_a_rank_takes_its_share(share, variables):

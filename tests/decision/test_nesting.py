@@ -1,64 +1,17 @@
 """A share stays a share. Each process here is a decision, applied by an applier that records."""
 
-import os
 import random
-from unittest import mock
 
 import pytest
 
 import topomap
-from tests.deciding import decided
+from tests.decision.jobs import RUN, SERVER, SHARED_5, Program, shell
 from tests.helpers import assert_disjoint
-from tests.placement.test_guarantees import generate
+from tests.placement.machines import generate
 from topomap import CpuSet
-from topomap.binding.commit import Commit
 from topomap.decision.moves import new_cpus
 from topomap.processes.survey import Process
-from topomap.testing import build, stand_in
-
-SERVER = build(threads_per_core=1, gpus=8, opencl=False)
-RUN = {"before_start": True}
-
-
-class Program:
-    """A process after its binding: its variables, for itself or for a child to start from."""
-
-    def __init__(self, machine, env=None, pid=None):
-        self.machine, self.env, self.pid = machine, env or dict(machine.env), pid or os.getpid()
-
-    def child(self, **variables):
-        return Program(self.machine, self.env | variables, self.pid + 1)
-
-    def rank(self, rank, size):
-        return self.child(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(size))
-
-    def task(self, rank, size):
-        """A rank of Cray's PALS, which gets cores of its own."""
-        return self.child(PALS_LOCAL_RANKID=str(rank), PALS_LOCAL_SIZE=str(size))
-
-    def decide(self, observed=None, **request):
-        machine = topomap.Machine(self.machine.source._replace(env=self.env))
-        return decided(machine, {"pid": self.pid} | (observed or {}), **request)
-
-    def bind(self, observed=None, **request):
-        (binding,), self.warnings, *_ = self.decide(observed, **request)
-        return self.started(binding)
-
-    def started(self, binding):
-        with mock.patch.dict(os.environ, self.env, clear=True), stand_in(self.machine):
-            os.environ.update(self.env)
-            self.placement = Commit(binding).keep().placement
-            self.env, self.binding = dict(os.environ), binding
-        self.cpus = str(self.placement.cpus)
-        return self
-
-
-def shell(**env):
-    return Program(SERVER.load(env=env))
-
-
-# The cores of its node, less the home cores of the GPUs beside it. Its slice is 20-23.
-SHARED_5 = "16-18,20-26,28-30"
+from topomap.testing import build
 
 
 def rank_5():

@@ -3,27 +3,15 @@
 import pytest
 
 import topomap
-from tests.decision.test_nesting import RUN, Program
+from tests.decision.jobs import RUN, Program
+from tests.decision.platforms import CPU, INTEGRATED, TWO_GPUS, device, offering
 from tests.helpers import AMD_SERVER, PCI, SERVER, load_once
-from topomap.discovery.load import with_opencl
 from topomap.model.errors import Notices
 from topomap.testing import build
 
-TWO_GPUS = build(gpus=2, opencl=False)
 FIRST, SECOND = (gpu.pci for gpu in TWO_GPUS.load().gpus)
 
 
-def device(address=None, kind="gpu", **properties):
-    bus = {"khr": [0, address.bus, address.device, 0]} if address else {}
-    return {"name": "Built", "kind": kind, "bus": bus, "uuid": None, "properties": properties}
-
-
-def offering(*platforms, built=TWO_GPUS, **env):
-    answer = [{"name": n, "vendor": "", "version": "", "devices": d} for n, *d in platforms]
-    return with_opencl(built.load(env=env), answer)
-
-
-CPU, INTEGRATED = device(kind="cpu"), device(CL_DEVICE_HOST_UNIFIED_MEMORY=True)
 REVERSED = ("Built platform", device(SECOND), device(FIRST))
 ALL = {
     "in the platform's order": ([("PoCL", CPU), REVERSED], "gpu:1 gpu:0"),

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import topomap
+from tests.decision.jobs import RUN, Program
 from tests.decision.test_following import Followed
-from tests.decision.test_nesting import RUN, Program
 from tests.helpers import public_file
 from topomap.decision.threads import COUNT_NAMES
 from topomap.testing import build

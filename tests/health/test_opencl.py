@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import topomap
-from tests.decision.test_opencl import CPU, device, offering
+from tests.decision.platforms import CPU, device, offering
 from tests.helpers import CPU as CPU_FOLDER
 from tests.helpers import TOPOMAP, on_built, public_file, shell, two_gpus
 from topomap.health.doctor import report

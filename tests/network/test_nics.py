@@ -7,7 +7,7 @@ import pytest
 
 import topomap
 from tests.deciding import decided
-from tests.decision.test_nesting import RUN, Program
+from tests.decision.jobs import RUN, Program
 from tests.helpers import NODE, hwloc_xml, public_file, sampled, shell
 from tests.network.servers import IDS, Server, b200, dgx_h100
 from topomap.testing import build

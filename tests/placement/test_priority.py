@@ -3,7 +3,7 @@
 import pytest
 
 import topomap
-from tests.decision.test_nesting import Program
+from tests.decision.jobs import Program
 from tests.helpers import CPU
 from topomap.health.doctor import report
 from topomap.testing import build

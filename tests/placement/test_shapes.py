@@ -10,9 +10,9 @@ import pytest
 
 import topomap
 from tests.deciding import decided
-from tests.decision.test_nesting import RUN, Program, shell
+from tests.decision.jobs import RUN, Program, shell
 from tests.helpers import assert_disjoint, load_once, public_file
-from tests.placement.test_guarantees import generate
+from tests.placement.machines import generate
 from topomap import CpuSet
 from topomap.testing import build
 

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 import topomap
-from tests.decision.test_nesting import RUN, Program
+from tests.decision.jobs import RUN, Program
 from tests.helpers import codes, numbered
 from topomap.exports import export
 from topomap.testing import build, stand_in
