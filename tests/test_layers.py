@@ -1,40 +1,62 @@
-"""Imports run one way."""
+"""Imports run one way. Late imports count, and so do those that only type checkers see."""
 
 import ast
 import graphlib
 
 from tests.helpers import ROOT
 
-LAYERS = "model sysfs vendors probe formats discovery placement network environ"
-LAYERS += " decision exports"
-LAYERS += " binding launch compute processes trials health views cli testing"
+LAYERS = [
+    *("model", "sysfs", "vendors", "probe", "formats", "discovery"),
+    *("placement", "network", "environ", "decision", "exports"),
+    *("binding", "launch", "compute", "processes", "trials", "health"),
+    *("views", "cli", "testing"),
+]
+# `pin()` accepts a `SubDevice`, and names that class in an annotation only.
+EXEMPT = {("topomap.binding.targets", "topomap.compute.subdevices")}
 
 
-def imports(path):
-    """The modules of ours that a file imports, and whether only type checkers see each."""
-    tree = ast.parse(path.read_text())
-    guards = [n for n in tree.body if isinstance(n, ast.If) and "TYPE_CHECKING" in ast.dump(n.test)]
-    typing_only = {node for guard in guards for node in ast.walk(guard)}
-    for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom):
-            assert not node.level
-            names = [node.module, *(f"{node.module}.{alias.name}" for alias in node.names)]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from ((name, node in typing_only) for name in names if name.startswith("topomap."))
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def test_a_folder_imports_only_from_those_before_it_and_nothing_is_circular():
-    layers, needs = LAYERS.split(), {}
-    for path in ROOT.glob("topomap/*/**/*.py"):
-        own = ".".join(path.relative_to(ROOT).with_suffix("").parts)
-        for name, typing_only in imports(path):
-            if name != "topomap.__version__" and not typing_only:
-                assert layers.index(name.split(".")[1]) <= layers.index(own.split(".")[1]), (
-                    own,
-                    name,
-                )
-            if not typing_only:
-                needs.setdefault(own, set()).add(name)
-    assert len(needs) > 50
-    graphlib.TopologicalSorter(needs).prepare()
+def imported_names(path):
+    """Yield every dotted name that a file imports, wherever the import stands."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield node.module
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def imports_by_module():
+    """Return, for each module in a folder of the package, the other such modules it imports."""
+    paths = {module_name(path): path for path in ROOT.glob("topomap/*/**/*.py")}
+    assert len(paths) > 50
+    return {
+        module: {
+            name
+            for name in imported_names(path)
+            if name in paths and name != module and (module, name) not in EXEMPT
+        }
+        for module, path in paths.items()
+    }
+
+
+def layer(module):
+    return LAYERS.index(module.split(".")[1])
+
+
+def test_a_folder_imports_only_from_those_before_it():
+    upward = [
+        (module, imported)
+        for module, imports in imports_by_module().items()
+        for imported in sorted(imports)
+        if layer(imported) > layer(module)
+    ]
+    assert upward == []
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graphlib.TopologicalSorter(imports_by_module()).prepare()

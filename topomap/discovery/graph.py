@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import networkx
 
+from topomap.discovery.topology import Topology
 from topomap.model.cpuset import CpuSet
 from topomap.model.parts import memory_home
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
 
-
-def build_graph(machine: Machine) -> networkx.Graph[str]:
+def build_graph(machine: Topology) -> networkx.Graph[str]:
+    """Return the graph of `Machine.graph`."""
     graph: networkx.Graph[str] = networkx.Graph()
     core_of = _add_processors(graph, machine)
     _add_pci(graph, machine)
@@ -22,13 +20,14 @@ def build_graph(machine: Machine) -> networkx.Graph[str]:
     return graph
 
 
-def _add_processors(graph: networkx.Graph[str], machine: Machine) -> dict[int, str]:
-    """Add packages, nodes, L3s, cores and CPUs. Returns the core of each CPU."""
+def _add_processors(graph: networkx.Graph[str], machine: Topology) -> dict[int, str]:
+    """Add packages, nodes, L3s, cores and CPUs. Return the name of each CPU's core."""
     graph.add_node("machine", kind="machine", cpus=machine.cpus)
 
     def add(
         kind: str, groups: Iterable[tuple[int, CpuSet]], *above: dict[int, str]
     ) -> dict[int, str]:
+        """Add numbered parts below the levels `above`. Return the name of each CPU's part."""
         owners = {}
         for number, cpus in groups:
             name = f"{kind}:{number}"
@@ -45,13 +44,14 @@ def _add_processors(graph: networkx.Graph[str], machine: Machine) -> dict[int, s
     add("cpu", ((cpu, CpuSet([cpu])) for cpu in machine.cpus), cores)
     for node in machine.numa_nodes:
         facts = ("memory_bytes", "memory_kind", "bandwidth", "latency", "technology")
-        graph.add_node(name := f"numa:{node.id}", **{fact: getattr(node, fact) for fact in facts})
+        name = f"numa:{node.id}"
+        graph.add_node(name, **{fact: getattr(node, fact) for fact in facts})
         near = (cores[cpu] for cpu in memory_home(node, machine.numa_nodes))
         graph.add_edges_from(((name, core) for core in near), kind="near")
     return cores
 
 
-def _add_pci(graph: networkx.Graph[str], machine: Machine) -> None:
+def _add_pci(graph: networkx.Graph[str], machine: Topology) -> None:
     for pci in machine.pci:
         kind = "bridge" if pci.is_bridge else "pci"
         graph.add_node(str(pci.address), kind=kind, cpus=pci.cpus, class_id=pci.class_id)
@@ -66,7 +66,7 @@ def _add_pci(graph: networkx.Graph[str], machine: Machine) -> None:
             graph.add_edge(entry.name, str(entry.address), kind="is")
 
 
-def _add_devices(graph: networkx.Graph[str], machine: Machine, core_of: dict[int, str]) -> None:
+def _add_devices(graph: networkx.Graph[str], machine: Topology, core_of: dict[int, str]) -> None:
     for device in machine.devices:
         names = {device.name: device.kind} | {entry.name: "opencl" for entry in device.opencl}
         known = device.locality != "unknown"

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from topomap.discovery.machine import Machine
+from topomap.discovery.topology import Topology
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notices, printable
 from topomap.sysfs.pci import PCI
@@ -14,6 +14,8 @@ from topomap.sysfs.process import GUARD_NAME, children_by_parent, has_hosts_pids
 
 
 class GpuHolder(NamedTuple):
+    """A process that has claimed a GPU or uses it, as far as the process can be seen."""
+
     how: str  # claimed | used
     pid: int | None = None
     user: str | None = None
@@ -26,28 +28,35 @@ class GpuHolder(NamedTuple):
 
 
 def claim_path(address: PciAddress) -> str:
-    """A claim is a lock on this folder, which every user may open."""
+    """Return the folder that is locked to claim a GPU. Every user may open it."""
     return f"/{PCI}/{address}"
 
 
-def claims(machine: Machine) -> dict[PciAddress, GpuHolder]:
-    """None on a recording."""
+def claims(machine: Topology) -> dict[PciAddress, GpuHolder]:
+    """Return who has claimed each GPU that is claimed. A recording has no claims."""
     if not machine.is_live:
         return {}
-    locks, pids = {}, {}
-    with contextlib.suppress(OSError), open("/proc/locks") as file:
-        locks = {row[5]: int(row[4]) for row in map(str.split, file) if row[1] == "FLOCK"}
-    for address in (gpu.pci for gpu in machine.gpus if gpu.pci and locks):
-        with contextlib.suppress(OSError, KeyError):
-            folder = os.stat(claim_path(address))
-            device = f"{os.major(folder.st_dev):02x}:{os.minor(folder.st_dev):02x}"
-            pids[address] = locks[f"{device}:{folder.st_ino}"]
+    locks = _file_locks()
+    pids = {}
+    for gpu in machine.gpus:
+        if gpu.pci and locks:
+            with contextlib.suppress(OSError, KeyError):
+                folder = os.stat(claim_path(gpu.pci))
+                device = f"{os.major(folder.st_dev):02x}:{os.minor(folder.st_dev):02x}"
+                pids[gpu.pci] = locks[f"{device}:{folder.st_ino}"]
     children = children_by_parent() if pids else {}
     return {gpu: _holder("claimed", pid, _worker_of(pid, children)) for gpu, pid in pids.items()}
 
 
+def _file_locks() -> dict[str, int]:
+    """Return the process that has each `flock`, by the file's MAJOR:MINOR:INODE."""
+    with contextlib.suppress(OSError), open("/proc/locks") as file:
+        return {row[5]: int(row[4]) for row in map(str.split, file) if row[1] == "FLOCK"}
+    return {}
+
+
 def _worker_of(pid: int, children: Mapping[int | None, list[int]]) -> int | None:
-    """Return the first worker, if `pid` is a supervisor. That may be a supervisor in its turn."""
+    """Return the first worker of a supervisor, looking through nested supervisors, or None."""
     for child in children.get(pid, ()):
         named = re.fullmatch(rf"{GUARD_NAME}([0-9]+)", name_of(child) or "")
         if named and (worker := int(named[1])) in children[pid]:
@@ -55,32 +64,37 @@ def _worker_of(pid: int, children: Mapping[int | None, list[int]]) -> int | None
     return None
 
 
-def computing(machine: Machine, notices: Notices) -> dict[PciAddress, GpuHolder]:
-    """As the driver said when `machine` first asked it."""
+def computing(machine: Topology, notices: Notices) -> dict[PciAddress, GpuHolder]:
+    """Return who computes on each busy GPU, as the driver said when `machine` first asked it."""
     if not machine.is_live:
         return {}
-    vendor, causes = machine.catalog.vendor, Notices()
-    if (users := vendor.users(causes) if vendor else None) is None:
-        cause = next((each.message for each in causes), "their driver does not say")
+    vendor = machine.catalog.vendor
+    causes = Notices()
+    users = vendor.users(causes) if vendor else None
+    if users is None:
+        cause = next((notice.message for notice in causes), "their driver does not say")
         notices.add("busy-unknown", f"unclaimed GPUs count as free, but may be in use: {cause}")
-    # In a container the numbers may be the host's, and so name the wrong processes.
+        return {}
+    # In a container the pids may be the host's, and so name the wrong processes.
     return {
         user.gpu: _holder("used", user.pid) if has_hosts_pids() else GpuHolder("used", user.pid)
-        for user in users or ()
+        for user in users
         if user.computes
     }
 
 
 def _holder(how: str, pid: int, worker: int | None = None) -> GpuHolder:
-    import pwd
+    """Describe a process as a holder. The command is that of its `worker`, if it has one."""
+    import pwd  # Windows does not have it.
 
     try:
         owner = os.stat(f"/proc/{pid}").st_uid
     except OSError:
-        return GpuHolder(how, max(pid, 0) or None)
-    name = (name_of(worker) if worker else None) or name_of(pid)
-    command = name and printable(name)
+        return GpuHolder(how, pid if pid > 0 else None)
+    name = name_of(worker) if worker else None
+    name = name or name_of(pid)
     try:
-        return GpuHolder(how, pid, printable(pwd.getpwuid(owner).pw_name), command)
+        user = printable(pwd.getpwuid(owner).pw_name)
     except KeyError:
-        return GpuHolder(how, pid, str(owner), command)
+        user = str(owner)
+    return GpuHolder(how=how, pid=pid, user=user, command=name and printable(name))

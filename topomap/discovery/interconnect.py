@@ -6,21 +6,23 @@ import itertools
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
+from topomap.discovery.topology import Topology
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notice
+from topomap.model.lazy import cached_property
 from topomap.model.links import path_limit
-from topomap.model.parts import PciDevice
+from topomap.model.parts import PciDevice, PeerLink
 from topomap.model.paths import path_kind
 
 if TYPE_CHECKING:
     import networkx
 
-    from topomap.discovery.machine import Machine
-
 DIRECT = {"nvlink": "NVLink", "xgmi": "xGMI"}
 
 
 class Path(NamedTuple):
+    """The best path between two PCI devices."""
+
     kind: str  # NVLink, xGMI, or else as `pcie`
     links: int | None  # how many are bonded: 1 for PCIe
     bandwidth: float | None  # GB/s in one direction, at best
@@ -28,48 +30,61 @@ class Path(NamedTuple):
 
 
 def path_code(path: Path) -> str:
-    """As `nvidia-smi topo -m` writes it."""
+    """Return the code that `nvidia-smi topo -m` prints for a path, such as NV4 or PIX."""
     return f"NV{path.links or ''}" if path.kind == "NVLink" else path.kind.upper()
 
 
 class Paths:
-    def __init__(self, machine: Machine) -> None:
+    """Finds the path between any two PCI devices, and remembers the way up from each."""
+
+    def __init__(self, machine: Topology) -> None:
         self._machine = machine
-        self.route, self._hops = cache(machine.bus.route), cache(machine.bus.hops)
-        self._peers = cache(lambda: {link.ends: link for link in machine.inventory.peer_links})
-        self._recorded = cache(self._best_recorded)
+        self.route = cache(machine.bus.route)
+        self._hops = cache(machine.bus.hops)
+        self._best_recorded = cache(self._find_best_recorded)
 
     def pcie_kind(self, one: PciAddress, other: PciAddress) -> str:
+        """Return how far apart two devices are on PCIe, as one of `PATH_KINDS`."""
         return path_kind(self.route(one), self.route(other))
 
     def between(self, one: PciAddress, other: PciAddress) -> Path:
+        """Return the direct link between two devices if they have one, or else the PCIe path."""
         pcie = self.pcie_kind(one, other)
-        if link := self._peers().get(frozenset((one, other))):
+        if link := self._peer_links.get(frozenset((one, other))):
             bandwidth = link.bandwidth / 1000 if link.bandwidth else None
-            return Path(DIRECT[link.kind], link.width, bandwidth, pcie)
-        return Path(pcie, 1, self.pcie_bandwidth(one, other), pcie)
+            return Path(kind=DIRECT[link.kind], links=link.width, bandwidth=bandwidth, pcie=pcie)
+        return Path(kind=pcie, links=1, bandwidth=self.pcie_bandwidth(one, other), pcie=pcie)
 
     def pcie_bandwidth(self, one: PciAddress, other: PciAddress) -> float | None:
-        """That of the narrowest link below where their paths meet."""
+        """Return the GB/s of the narrowest link below the point where two devices' routes meet."""
         ours, theirs = self._hops(one), self._hops(other)
         shared = {hop.lower for hop in ours} & {hop.lower for hop in theirs}
-        limit = path_limit(hop for hop in (*ours, *theirs) if hop.lower not in shared)
-        recorded = (self._recorded(_model(self.route(end)[0])) for end in (one, other))
-        return limit or min(filter(None, recorded), default=None)
+        if limit := path_limit(hop for hop in (*ours, *theirs) if hop.lower not in shared):
+            return limit
+        recorded = (self._best_recorded(_model(self.route(end)[0])) for end in (one, other))
+        return min(filter(None, recorded), default=None)
 
-    def _best_recorded(self, model: object) -> float | None:
-        """hwloc keeps a link's speed of the moment, which an idle GPU lowers."""
+    @cached_property
+    def _peer_links(self) -> dict[frozenset[PciAddress], PeerLink]:
+        return {link.ends: link for link in self._machine.inventory.peer_links}
+
+    def _find_best_recorded(self, model: object) -> float | None:
+        """Return the highest bandwidth that an hwloc file gives for any device of a model.
+
+        hwloc keeps a link's speed of the moment, which an idle GPU lowers.
+        """
         alike = (pci for pci in self._machine.pci if _model(pci) == model)
-        speeds = (self._machine.link(pci.address).recorded_bandwidth for pci in alike)
+        speeds = (self._machine.bus.link(pci.address).recorded_bandwidth for pci in alike)
         return max(filter(None, speeds), default=None)
 
 
 def _model(device: PciDevice) -> object:
+    """Return a value that is equal for devices of the same model."""
     return device.vendor_id, device.device_id, device.class_id
 
 
-def adapters(machine: Machine) -> dict[PciAddress, str]:
-    """One name for each network device on the PCI bus: its RDMA device, else a live interface."""
+def adapters(machine: Topology) -> dict[PciAddress, str]:
+    """Return a name for each PCI network adapter: its RDMA device, or else a live interface."""
     names: dict[PciAddress, str] = {}
     for nic in sorted(machine.bus.nics, key=lambda nic: (nic.port is None, nic.up is False)):
         if not nic.members:
@@ -77,8 +92,9 @@ def adapters(machine: Machine) -> dict[PciAddress, str]:
     return dict(sorted(names.items()))
 
 
-def build_interconnect(machine: Machine) -> networkx.Graph[str]:
-    import networkx
+def build_interconnect(machine: Topology, paths: Paths) -> networkx.Graph[str]:
+    """Return the graph of `Machine.interconnect`."""
+    import networkx  # It is slow to import.
 
     graph: networkx.Graph[str] = networkx.Graph()
     gpus = {gpu.name: gpu.pci for gpu in machine.gpus if gpu.pci}
@@ -89,11 +105,12 @@ def build_interconnect(machine: Machine) -> networkx.Graph[str]:
         *itertools.combinations(gpus.items(), 2),
         *itertools.product(gpus.items(), nics.items()),
     )
-    for (one, a), (other, b) in pairs:
-        graph.add_edge(one, other, **machine.paths.between(a, b)._asdict())
+    for (name, address), (peer, peer_address) in pairs:
+        graph.add_edge(name, peer, **paths.between(address, peer_address)._asdict())
     return graph
 
 
-def link_warnings(machine: Machine) -> list[Notice]:
+def link_warnings(machine: Topology) -> list[Notice]:
+    """Return a warning for each vendor whose direct links between GPUs could not be read."""
     causes = (vendor.why_no_links for vendor in machine.inventory.vendors)
     return [Notice("nvlink-unknown", cause) for cause in causes if cause]

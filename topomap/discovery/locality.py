@@ -24,10 +24,14 @@ def apply_overrides(
     hardware: Hardware,
     notices: Notices,
 ) -> dict[PciAddress, CpuSet]:
-    """`select` looks a name up on the machine as it is without any override."""
+    """Return the CPUs that the file at `path` puts near each address, and warn of any conflict.
+
+    `select` looks a name up on the machine as it is without any override.
+    """
     placed: dict[PciAddress, CpuSet] = {}
     by_root: dict[PciAddress, CpuSet] = {}
-    missing, contradicted = [], []
+    missing = []
+    contradicted = []
     for override in overrides:
         try:
             device = select(override.selector)
@@ -35,7 +39,7 @@ def apply_overrides(
             raise FormatError(f"{path}: {error}") from None
         except SelectorError:
             device = None
-        if device and device.name.startswith("pci"):  # a root complex stands for all below it
+        if device and device.name.startswith("pci"):  # A root complex stands for all below it.
             below = [
                 d for d in map(hardware.pci_device, hardware.pci_classes) if d.root == device.name
             ]
@@ -59,6 +63,7 @@ def apply_overrides(
 
 
 def _cpus(override: Override, hardware: Hardware, path: str, notices: Notices) -> CpuSet:
+    """Return the online CPUs that an entry names. Where its CPUs and nodes differ, nodes win."""
     nodes = [node for node in hardware.nodes if node.id in override.nodes]
     of_nodes = CpuSet().union(*(cpus_near(node, hardware.nodes) for node in nodes))
     stated = (override.cpus or CpuSet()) & hardware.online

@@ -1,4 +1,4 @@
-"""`locate`: from one of pyopencl's objects to the `Device` that it is."""
+"""`locate`: finds the `Device` that one of pyopencl's objects stands for."""
 
 from __future__ import annotations
 
@@ -33,38 +33,48 @@ def forget_stand_ins() -> None:
 def locate(
     cl_device: pyopencl.Device | pyopencl.CommandQueue | pyopencl.Context | SubDevice,
 ) -> Device:
-    """The `Device` of a pyopencl device, a queue, or a context that has one device.
+    """Return the `Device` of a pyopencl device, a queue, or a context that has one device.
 
-    A sub-device gives the device that it is part of.
+    A sub-device gives the device that it is part of. For example:
+
+        queue = pyopencl.CommandQueue(pyopencl.create_some_context())
+        print(topomap.locate(queue).cpus)
     """
-    import pyopencl
+    from topomap.probe.opencl import named_devices  # It imports pyopencl.
 
-    from topomap.probe.opencl import named_devices
-
-    if isinstance(cl_device, pyopencl.Context):
-        if len(devices := cl_device.devices) != 1:
-            raise SelectorError(f"the context has {len(devices)} devices; give one, or a queue")
-        cl_device = devices[0]
-    elif isinstance(cl_device, pyopencl.CommandQueue):
-        cl_device = cl_device.device
-    cl_device = getattr(cl_device, "cl_device", cl_device)
-    if not isinstance(cl_device, pyopencl.Device):
-        kind = type(cl_device).__name__
-        raise SelectorError(f"locate takes a pyopencl.Device, a queue or a context, not {kind}")
-    if recorded := _stand_ins.get(cl_device.int_ptr):
+    device = _pyopencl_device(cl_device)
+    if recorded := _stand_ins.get(device.int_ptr):
         return recorded
-    # A driver that is registered twice lists a device twice. Its first name stands.
-    positions = {device: name for name, device in reversed(named_devices().items())}
-    while cl_device not in positions:
-        parent = cl_device.parent_device
+    # A driver that is registered twice lists a device twice. The device keeps its first name.
+    names = {listed: name for name, listed in reversed(named_devices().items())}
+    while device not in names:
+        parent = device.parent_device
         if parent is None:
-            raise SelectorError(f"no OpenCL platform lists {cl_device.name}")
-        cl_device = parent
-    return load_in_process().device(positions[cl_device])
+            raise SelectorError(f"no OpenCL platform lists {device.name}")
+        device = parent
+    return load_in_process().device(names[device])
+
+
+def _pyopencl_device(given: object) -> pyopencl.Device:
+    """Return the pyopencl device of any object that `locate` takes."""
+    import pyopencl  # It is slow to import.
+
+    if isinstance(given, pyopencl.Context):
+        devices = given.devices
+        if len(devices) != 1:
+            raise SelectorError(f"the context has {len(devices)} devices; give one, or a queue")
+        given = devices[0]
+    elif isinstance(given, pyopencl.CommandQueue):
+        given = given.device
+    device = getattr(given, "cl_device", given)
+    if not isinstance(device, pyopencl.Device):
+        kind = type(device).__name__
+        raise SelectorError(f"locate takes a pyopencl.Device, a queue or a context, not {kind}")
+    return device
 
 
 def load_in_process() -> Machine:
-    """This machine, with the OpenCL devices that pyopencl lists in this very process."""
-    from topomap.probe.opencl import describe_platforms
+    """Return this machine, with the OpenCL devices that pyopencl lists in this very process."""
+    from topomap.probe.opencl import describe_platforms  # It imports pyopencl.
 
     return with_opencl(load(), describe_platforms())

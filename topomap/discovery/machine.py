@@ -1,145 +1,103 @@
-"""The machine. Live and recorded ones both come this way."""
+"""The public `Machine`: a `Topology`, with selectors, graphs, warnings and pickling on top."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
+# The picture is drawn by `views`, a higher layer. `topomap.svg` imports it only when it is called.
 import topomap
-from topomap.discovery.bus import Bus
-from topomap.discovery.drivers import Drivers
-from topomap.discovery.hints import Hints
-from topomap.discovery.inventory import Catalog, Inventory
+from topomap.discovery.interconnect import Paths, build_interconnect
 from topomap.discovery.selectors.expressions import evaluate
 from topomap.discovery.selectors.forms import select, targets
 from topomap.discovery.source import Source
+from topomap.discovery.topology import Topology
 from topomap.discovery.warnings import warnings_so_far
 from topomap.model.address import PciAddress
 from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
-from topomap.model.errors import Notice, SelectorError, listing, printable, quoted
+from topomap.model.errors import Notice, SelectorError, listing, quoted
 from topomap.model.lazy import cached_property
-from topomap.model.parts import Cache, Link, NumaNode, PciDevice, positions
+from topomap.model.parts import Link
 
 if TYPE_CHECKING:
     import networkx
 
-    from topomap.discovery.interconnect import Paths
-    from topomap.sysfs.health import Health
+    from topomap.discovery.pickling import Packed
 
 
-class Machine:
-    """A live or recorded machine, from `topomap.load()`. Each part is read once, on first use."""
+class Machine(Topology):
+    """A live or recorded machine, from `topomap.load()`. Each part is read once, on first use.
+
+    >>> import topomap
+    >>> machine = topomap.load("example")
+    >>> len(machine.gpus), len(machine.packages), machine.is_live
+    (8, 2, False)
+    """
 
     def __init__(self, source: Source) -> None:
-        self.source, self.drivers, self.env = source, Drivers(source), source.env
-        self.hardware, self.hints = source.hardware, Hints(source, partial(_plain_selector, source))
-        self.bus = Bus(source, self.hints, partial(_vendor_id, self))
-
-    @property
-    def is_live(self) -> bool:
-        return self.source.live
-
-    @property
-    def cpus(self) -> CpuSet:
-        """The online CPUs."""
-        return self.hardware.online
-
-    @property
-    def allowed_cpus(self) -> CpuSet:
-        """The online CPUs that plans may use."""
-        limit = self.source.cpus
-        return self.cpus if limit is None else self.cpus & limit
-
-    @property
-    def allowed_nodes(self) -> tuple[int, ...]:
-        """The NUMA nodes whose memory plans may use."""
-        limit = self.source.nodes
-        return tuple(node.id for node in self.numa_nodes if limit is None or node.id in limit)
-
-    @property
-    def offline_cpus(self) -> CpuSet:
-        return self.hardware.offline
-
-    @property
-    def isolated_cpus(self) -> CpuSet:
-        return self.hardware.isolated
-
-    @property
-    def efficiency_cpus(self) -> CpuSet:
-        """The CPUs of a hybrid processor's E cores. The others belong to P cores."""
-        return self.hardware.efficiency
-
-    @property
-    def cpu_quota(self) -> float | None:
-        """How many CPUs' worth of time the cgroup allows, if it sets a limit."""
-        return self.hardware.cgroup.quota
-
-    @cached_property
-    def cpu_model(self) -> str | None:
-        """The processor's name, or None where the kernel gives none, as on most Arm machines."""
-        return printable(" ".join((self.hardware.cpu_model or "").split())) or None
-
-    @property
-    def packages(self) -> tuple[CpuSet, ...]:
-        return self.hardware.packages
-
-    @property
-    def cores(self) -> tuple[CpuSet, ...]:
-        return self.hardware.cores
-
-    @property
-    def caches(self) -> tuple[Cache, ...]:
-        return self.hardware.caches
-
-    @property
-    def numa_nodes(self) -> tuple[NumaNode, ...]:
-        return self.hardware.nodes
-
-    @cached_property
-    def pci(self) -> tuple[PciDevice, ...]:
-        """Every PCI function, bridges included, in address order."""
-        return tuple(map(self.bus.device, sorted(self.hardware.pci_classes)))
-
-    @property
-    def gpus(self) -> tuple[Device, ...]:
-        """The whole GPUs, visible or not: `gpus[n]` is `gpu:n`."""
-        return tuple(d for d in self.catalog.devices if d.name.startswith("gpu:") and not d.parent)
-
-    @property
-    def devices(self) -> tuple[Device, ...]:
-        """GPUs, each before its partitions; accelerators; then other OpenCL devices."""
-        return self.inventory.full.devices
+        super().__init__(source, partial(_finder_without_overrides, source))
 
     def device(self, selector: Selector) -> Device:
-        """What a selector names: `gpu:0`, `cuda:1`, `opencl0d0`, `41:00.0`, `eth0`, `numa:1`."""
-        if len(found := targets(self, selector)) > 1:
+        """Return the device that a selector names, or raise `SelectorError`.
+
+        Selectors look like `gpu:0`, `cuda:1`, `opencl0d0`, `41:00.0`, `eth0` and `numa:1`.
+
+        >>> import topomap
+        >>> topomap.load("example").device("cuda:1").name
+        'gpu:1'
+        """
+        found = targets(self, selector)
+        if len(found) > 1:
             names = listing([device.name for device in found], 3)
             raise SelectorError(f"{quoted(as_text(selector))} names {names}, where one is wanted")
         return found[0]
 
     def select(self, selectors: Selector) -> tuple[Device, ...]:
-        """Each thing in a range or a list: `gpu:4-7`, `numa:all`, `l3:all.core:0`, `eth0,ib0`."""
+        """Return everything in a range or a list, such as `l3:all.core:0` or `eth0,ib0`.
+
+        >>> import topomap
+        >>> [device.name for device in topomap.load("example").select("gpu:4-5,numa:all")]
+        ['gpu:4', 'gpu:5', 'numa:0', 'numa:1']
+        """
         return tuple(select(self, selectors))
 
     def cpus_near(self, *selectors: Selector, smt: bool = True) -> CpuSet:
-        """The CPUs near the selectors, allowed or not. `~core:0` removes and `xnuma:1` intersects.
+        """Return the CPUs near what the selectors name, whether they are allowed or not.
 
-        `smt=False` keeps the first of each core.
+        `~core:0` removes CPUs, and `xnuma:1` intersects. `smt=False` keeps only the first CPU
+        of each core.
+
+        >>> import topomap
+        >>> print(topomap.load("example").cpus_near("core:0-3", "~core:0", smt=False))
+        1-3
         """
-        cpus = evaluate(self, selectors)[0]
-        return cpus if smt else CpuSet(own.first for core in self.cores if (own := core & cpus))
+        cpus, _ = evaluate(self, selectors)
+        if smt:
+            return cpus
+        return CpuSet(threads.first for core in self.cores if (threads := core & cpus))
 
     def devices_near(self, *selectors: Selector) -> tuple[Device, ...]:
-        """The devices that are known to be near any of those CPUs."""
+        """Return the devices that are known to be near any of the CPUs of `cpus_near`.
+
+        >>> import topomap
+        >>> [device.name for device in topomap.load("example").devices_near("numa:1")]
+        ['gpu:4', 'gpu:5', 'gpu:6', 'gpu:7']
+        """
         cpus = self.cpus_near(*selectors)
         return tuple(d for d in self.devices if d.locality != "unknown" and d.cpus & cpus)
 
     def link(self, selector: Selector) -> Link:
-        """A device's PCIe link, read now: for a card, its slot's. A suspended one stays asleep."""
+        """Return a device's PCIe link as it is now. For a card, that is the link of its slot.
+
+        A suspended device is not woken.
+
+        >>> import topomap
+        >>> topomap.load("example").link("gpu:0").width
+        16
+        """
         address = selector if isinstance(selector, PciAddress) else self.device(selector).pci
         if address is None:
             raise SelectorError(f"'{as_text(selector)}' is not a PCI device, so it has no link")
@@ -147,24 +105,44 @@ class Machine:
 
     @cached_property
     def graph(self) -> networkx.Graph[str]:
-        """The topology. Node ids are selectors; nodes and edges carry `kind`."""
-        from topomap.discovery.graph import build_graph  # it imports networkx
+        """The topology as a graph. Node ids are selectors, and nodes and edges carry `kind`.
+
+        >>> import topomap
+        >>> topomap.load("example").graph.edges["gpu:0", "core:0"]
+        {'kind': 'near'}
+        """
+        from topomap.discovery.graph import build_graph  # It imports networkx.
 
         return build_graph(self)
 
     @cached_property
     def tree(self) -> networkx.DiGraph[str]:
-        """What holds what, from `machine` down. Node ids are selectors; nodes carry `kind`."""
-        from topomap.discovery.containment import build_tree
+        """What contains what, from `machine` down. Node ids are selectors, and nodes carry `kind`.
+
+        >>> import topomap
+        >>> list(topomap.load("example").tree.successors("machine"))
+        ['package:0', 'package:1']
+        """
+        from topomap.discovery.containment import build_tree  # It imports networkx.
 
         return build_tree(self)
 
     @cached_property
     def interconnect(self) -> networkx.Graph[str]:
-        """Each GPU's paths to the others and to NICs: `kind`, `links`, `bandwidth` and `pcie`."""
-        from topomap.discovery.interconnect import build_interconnect
+        """A graph of the paths from each GPU to the other GPUs and to the NICs.
 
-        return build_interconnect(self)
+        Each edge carries `kind`, `links`, `bandwidth` and `pcie`.
+
+        >>> import topomap
+        >>> topomap.load("example").interconnect.edges["gpu:0", "gpu:7"]["pcie"]
+        'SYS'
+        """
+        return build_interconnect(self, self.paths)
+
+    @cached_property
+    def paths(self) -> Paths:
+        """The paths between PCI devices, for topomap's own modules. This is not public."""
+        return Paths(self)
 
     @property
     def warnings(self) -> tuple[Notice, ...]:
@@ -173,7 +151,7 @@ class Machine:
         return tuple(warnings_so_far(self))
 
     def _repr_svg_(self) -> str:
-        """For notebooks."""
+        """Return the picture that a notebook shows for the machine."""
         return str(topomap.svg(self))
 
     def __repr__(self) -> str:
@@ -186,44 +164,18 @@ class Machine:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pickling = importlib.import_module("topomap.discovery.pickling")  # It builds on this class.
-        return pickling.unpack, (pickling.pack(self),)
+        from topomap.discovery.pickling import pack  # It imports tarfile.
 
-    # From here on come the parts that topomap's own modules work with. They are not public.
-
-    @cached_property
-    def inventory(self) -> Inventory:
-        return Inventory(self.source, self.drivers, self.bus.device)
-
-    @property
-    def catalog(self) -> Catalog:
-        """The devices that can be listed without loading an OpenCL driver."""
-        return self.inventory.quick
-
-    @cached_property
-    def core_numbers(self) -> dict[int, int]:
-        """For each CPU, its core's position in `cores`."""
-        return positions(self.cores)
-
-    @cached_property
-    def paths(self) -> Paths:
-        from topomap.discovery.interconnect import Paths
-
-        return Paths(self)
-
-    @cached_property
-    def health(self) -> Health:
-        from topomap.sysfs.health import Health
-
-        return Health(self.source.files.about("health"))
+        return _unpickle, (pack(self),)
 
 
-def _plain_selector(source: Source) -> Callable[[str], Device]:
-    """A file's names are looked up on the machine as it is without any file or driver."""
+def _unpickle(packed: Packed) -> Machine:
+    from topomap.discovery.pickling import unpack  # It imports tarfile.
+
+    return Machine(unpack(packed))
+
+
+def _finder_without_overrides(source: Source) -> Callable[[str], Device]:
+    """Return a function that looks a name up on the machine without any override file or driver."""
     plain = source._replace(env={"NCCL_TOPO_FILE": ""}, overrides={}, locality=None, live=False)
     return Machine(plain).device
-
-
-def _vendor_id(machine: Machine, address: PciAddress) -> int | None:
-    vendor = machine.inventory.owners.get(address)
-    return vendor.pci_id if vendor else None

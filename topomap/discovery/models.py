@@ -14,20 +14,31 @@ _DATABASES = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids", "/usr/shar
 def model_name(
     device: PciDevice, *, live: bool, recorded: str | None = None, opencl: str | None = None
 ) -> str | None:
+    """Return the name of a device's model.
+
+    The name in a file (`recorded`) comes first, then that in the system's databases, then OpenCL's
+    (`opencl`). Failing all those, the result is the PCI ids, as in 10de:2330.
+    """
     vendor, model = device.vendor_id, device.device_id
     name = recorded
     if not name and vendor is not None and model is not None:
-        name = _from_pci_ids(vendor, model) or (_from_udev(device) if live else None)
+        name = _from_pci_ids(vendor, model)
+        if not name and live:
+            name = _from_udev(device)
     if not name:
-        return opencl or (f"{vendor:04x}:{model:04x}" if vendor and model else None)
-    maker = known.name if (known := vendor_with_id(vendor)) else ""
-    if maker and (product := re.search(r"\[(.+)\]", name)):  # "GH100 [H100 SXM5 80GB]"
+        ids = f"{vendor:04x}:{model:04x}" if vendor and model else None
+        return opencl or ids
+    known = vendor_with_id(vendor)
+    maker = known.name if known else ""
+    product = re.search(r"\[(.+)\]", name)  # as in "GH100 [H100 SXM5 80GB]"
+    if maker and product:
         name = product[1]
     return printable(name if name.startswith(maker) else f"{maker} {name}")
 
 
 @functools.cache
 def _pci_ids() -> bytes:
+    """Return the content of the system's pci.ids file, or nothing if it has none."""
     for path in _DATABASES:
         with contextlib.suppress(OSError), open(path, "rb") as file:
             return file.read()
@@ -45,7 +56,7 @@ def _from_pci_ids(vendor: int, model: int) -> str | None:
 
 def _from_udev(device: PciDevice) -> str | None:
     try:
-        import pyudev
+        import pyudev  # It is slow to import, and works only on Linux.
 
         with contextlib.suppress(pyudev.DeviceNotFoundError):  # unplugged, or a sandbox's /sys
             found = pyudev.Devices.from_name(pyudev.Context(), "pci", str(device.address))

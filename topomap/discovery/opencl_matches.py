@@ -14,6 +14,7 @@ from topomap.vendors.base import Vendor
 def match_devices(
     drivers: Drivers, existing: Existing, vendors: Iterable[Vendor], notices: Notices
 ) -> dict[str, Match]:
+    """Return the match of each OpenCL device, by its selector, and warn of doubtful ones."""
     if drivers.why_no_opencl:
         notices.add("opencl-unavailable", drivers.why_no_opencl)
     devices = [device for platform in drivers.platforms for device in platform.devices]
@@ -24,22 +25,29 @@ def match_devices(
             matches |= _only_card(vendor, platform, matches)
             matches |= vendor.refine_opencl(platform, matches, env)
     for device in devices:
-        name, (slot, _, candidates) = device.selector, matches[device.selector]
-        if candidates:
-            places = listing([str(address) for address in candidates])
-            notices.add(
-                "opencl-ambiguous", f"{name} is ambiguous: its driver's answer fits {places}"
-            )
-        elif not slot and device.kind != "cpu" and (claim := next(patterns(device), None)):
-            message = f"{name} says it is at {claim.address}, where there is no such device"
-            notices.add("opencl-unmatched", message)
+        _warn_if_unmatched(device, matches[device.selector], notices)
     return matches
+
+
+def _warn_if_unmatched(device: ClDevice, match: Match, notices: Notices) -> None:
+    name = device.selector
+    if match.candidates:
+        places = listing([str(address) for address in match.candidates])
+        notices.add("opencl-ambiguous", f"{name} is ambiguous: its driver's answer fits {places}")
+    elif not match.slot and device.kind != "cpu":
+        reported = next(patterns(device), None)
+        if reported:
+            message = f"{name} says it is at {reported.address}, where there is no such device"
+            notices.add("opencl-unmatched", message)
 
 
 def _only_card(
     vendor: Vendor, platform: ClPlatform, matches: Mapping[str, Match]
 ) -> dict[str, Match]:
-    """A driver may answer no PCI query. Its only GPU of a vendor is then the only such card."""
+    """Match a platform's only GPU of a vendor to the machine's only card of that vendor.
+
+    This places a device whose driver answers no PCI query.
+    """
 
     def is_vendors(device: ClDevice) -> bool:
         maker = f"{device.properties.get('CL_DEVICE_VENDOR', '')} {device.name}".split()
@@ -57,6 +65,7 @@ def _only_card(
 def check_variables(
     matches: Mapping[str, Match], drivers: Drivers, env: Mapping[str, str], notices: Notices
 ) -> None:
+    """Warn if the OpenCL names were recorded under other visibility variables than `env`."""
     placed = any(match.slot for match in matches.values())
     if placed and drivers.opencl and drivers.opencl.env != visibility(env):
         message = "OpenCL names are as recorded; other visibility variables may renumber them"

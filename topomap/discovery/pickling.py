@@ -10,9 +10,9 @@ import platform
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from topomap.discovery.machine import Machine
-from topomap.discovery.recording import recording
+from topomap.discovery.capture import capture
 from topomap.discovery.source import Source, open_live, open_tree
+from topomap.discovery.topology import Topology
 from topomap.formats.archive import read_archive
 from topomap.formats.pseudonyms import Pseudonyms, RealNames
 from topomap.model.errors import FormatError
@@ -26,24 +26,29 @@ _NAME = "the pickled machine"
 
 
 class Packed(NamedTuple):
+    """What the pickle of a machine holds."""
+
     content: bytes | Source  # a recording, or what was read from an XML file
     made_on: str | None  # For a live machine, this tells its host from any other.
-    variables: Mapping[str, str | None]  # those that the copy must not take from elsewhere
+    variables: Mapping[str, str | None]  # the variables that the copy must not take from elsewhere
     opencl: bool
     driver_timeout: float
 
 
-def pack(machine: Machine) -> Packed:
+def pack(machine: Topology) -> Packed:
+    """Return a picklable value from which `unpack` can make the machine again."""
     source = machine.source
     names = (*visibility_variables(), *NIC_VARIABLES, "TOPOMAP_OPTIONS")
     variables = {name: machine.env.get(name) for name in names}
     if machine.is_live:  # The process that unpickles it has variables of its own.
-        variables = {k: value for k, value in variables.items() if value != os.environ.get(k)}
+        variables = {
+            name: value for name, value in variables.items() if value != os.environ.get(name)
+        }
     if isinstance(source.files.tree, Folder) and not source.files.exists("sys"):
         raise FormatError("cannot pickle this machine: its folder is gone")
     content: bytes | Source
     if isinstance(source.hardware, SysfsHardware):
-        content = recording(machine, Pseudonyms() if machine.is_live else RealNames())
+        content = capture(machine, Pseudonyms() if machine.is_live else RealNames())
     else:
         overrides, switches, priority = machine.hints.given
         content = source._replace(
@@ -58,7 +63,8 @@ def pack(machine: Machine) -> Packed:
     )
 
 
-def unpack(packed: Packed) -> Machine:
+def unpack(packed: Packed) -> Source:
+    """Return the source of a packed machine: a live one, if it was live on this very host."""
     source = packed.content
     if isinstance(source, bytes):
         source = open_tree(read_archive(source, _NAME), _NAME)
@@ -71,15 +77,16 @@ def unpack(packed: Packed) -> Machine:
             priority=source.priority,
         )
     elif packed.made_on:
-        variables = {}  # The recording has them, with its own names for the devices.
+        variables = {}  # The recording has the variables, with its own names for the devices.
     env = {name: value for name, value in {**source.env, **variables}.items() if value is not None}
-    return Machine(
-        source._replace(env=env, opencl=packed.opencl, driver_timeout=packed.driver_timeout)
-    )
+    return source._replace(env=env, opencl=packed.opencl, driver_timeout=packed.driver_timeout)
 
 
 def _this_host() -> str:
     """Return a digest that differs between hosts, boots and containers, and reveals none."""
     boot = Files(LiveRoot()).get("proc/sys/kernel/random/boot_id", str)
-    sysfs = os.stat("/sys")[1:3] if os.path.exists("/sys") else None
+    sysfs = None
+    if os.path.exists("/sys"):
+        folder = os.stat("/sys")
+        sysfs = (folder.st_ino, folder.st_dev)
     return hashlib.sha256(repr((boot, platform.node(), sysfs)).encode()).hexdigest()

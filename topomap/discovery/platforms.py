@@ -1,28 +1,26 @@
 """OpenCL's platforms as a process sees them: `opencl:all`, and each device's place in one."""
 
-from __future__ import annotations
-
 import re
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from topomap.discovery.topology import Topology
 from topomap.model.device import Device
 from topomap.model.drivers import Slot
 from topomap.model.opencl import ClDevice
 from topomap.vendors import visibility
 from topomap.vendors.base import Vendor
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
-
 
 class Platform(NamedTuple):
+    """One OpenCL platform, with the devices that this process's variables leave visible."""
+
     name: str
     answers: tuple[ClDevice, ...]  # what its driver said of each device
     devices: tuple[Device, ...]  # topomap's device for each of those, in the same order
     vendor: Vendor | None  # the maker whose own driver it is, and whose variables filter it
 
 
-def list_platforms(machine: Machine) -> list[Platform]:
+def list_platforms(machine: Topology) -> list[Platform]:
     """Return the platforms in the loader's order, with the devices that the variables leave."""
     by_name = {entry.name: device for device in machine.devices for entry in device.opencl}
     asked = machine.drivers.opencl
@@ -43,6 +41,7 @@ def list_platforms(machine: Machine) -> list[Platform]:
 def _left_visible(
     vendor: Vendor, answers: list[ClDevice], by_name: dict[str, Device]
 ) -> list[ClDevice]:
+    """Return the devices that the vendor's variables leave visible, in their new order."""
     position: dict[Slot | None, int] = {}
     for number, slot in enumerate(vendor.opencl_visible):
         position[slot] = number
@@ -50,13 +49,14 @@ def _left_visible(
 
     def place(answer: ClDevice) -> int | None:
         slot = by_name[answer.selector].slot
-        return position.get(slot, position.get(slot and Slot(slot.address)))
+        whole_gpu = slot and Slot(slot.address)
+        return position.get(slot, position.get(whole_gpu))
 
     left = [answer for answer in answers if place(answer) is not None]
     return sorted(left, key=lambda answer: place(answer) or 0)
 
 
-def main_platform(machine: Machine) -> Platform | None:
+def main_platform(machine: Topology) -> Platform | None:
     """Return the platform with the most discrete GPUs, or else the first with a GPU or a device."""
 
     def merit(platform: Platform) -> tuple[int, bool]:
@@ -67,9 +67,10 @@ def main_platform(machine: Machine) -> Platform | None:
     return max(with_devices, key=merit, default=None)
 
 
-def opencl_all(machine: Machine) -> list[Device]:
+def opencl_all(machine: Topology) -> list[Device]:
     """Return the main platform's discrete GPUs; failing that its GPUs, or else all its devices."""
-    if not (platform := main_platform(machine)):
+    platform = main_platform(machine)
+    if not platform:
         return []
     pairs = zip(platform.answers, platform.devices, strict=True)
     gpus = [device for answer, device in pairs if answer.kind == "gpu"]

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from topomap.formats.files import read_file
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.drivers import Answer, HostSetup, Slot
@@ -21,8 +22,9 @@ EXAMPLE = "example"  # stands for a built server that comes with the package
 # Tells a recording whose sys/ and proc/ were copied without the manifest from any other copy.
 RECORDING_MARK = "proc/topomap-recording"
 
-# Binding exports the mask that it found and the one that it applied.
-FOUND_CPUS, APPLIED_CPUS = "TOPOMAP_FOUND_CPUS", "TOPOMAP_APPLIED_CPUS"
+# Binding exports the CPU mask that it found, and the mask that it applied.
+FOUND_CPUS = "TOPOMAP_FOUND_CPUS"
+APPLIED_CPUS = "TOPOMAP_APPLIED_CPUS"
 
 
 class Source(NamedTuple):
@@ -30,7 +32,7 @@ class Source(NamedTuple):
 
     hardware: Hardware
     files: Files  # an empty tree, for an hwloc file
-    # The process that looks at the machine. None means that no limit is known.
+    # The variables and limits of the process that looks at the machine. None: no limit is known.
     env: Mapping[str, str] = {}
     cpus: CpuSet | None = None
     nodes: frozenset[int] | None = None
@@ -59,7 +61,11 @@ class Source(NamedTuple):
 def starting_cpus(
     mask: CpuSet, env: Mapping[str, str], cgroup: Callable[[], CpuSet | None]
 ) -> CpuSet:
-    """The CPUs that plans start from: `mask` or, if topomap applied that, the one it found."""
+    """Return the CPUs that plans start from.
+
+    That is `mask`, unless topomap itself applied it: then the mask that topomap found counts too.
+    `cgroup` returns the cgroup's CPUs, and is called only in that case.
+    """
     if env.get(APPLIED_CPUS) != str(mask):
         return mask
     try:
@@ -67,53 +73,63 @@ def starting_cpus(
     except ParseError:
         return mask
     # The variables may have travelled here from another cgroup, or another machine.
-    return mask | found & (cgroup() or found)
+    return mask | (found & (cgroup() or found))
 
 
 def open_live() -> Source:
-    files, env, mask = Files(LiveRoot()), dict(os.environ), process_cpus()
+    """Open the machine that this process runs on, with the process's variables and limits."""
+    files = Files(LiveRoot())
+    env = dict(os.environ)
+    mask = process_cpus()
     hardware = SysfsHardware(files, gpu_memory_nodes, running_on=mask)
     cpus = starting_cpus(mask, env, lambda: hardware.cgroup.cpus)
-    nodes = read_status(files.about("cpus"))[1]
-    return Source(hardware, files, env, cpus, nodes, live=True, origin="live")
+    _, nodes = read_status(files.about("cpus"))
+    return Source(
+        hardware=hardware, files=files, env=env, cpus=cpus, nodes=nodes, live=True, origin="live"
+    )
 
 
 def open_path(path: str) -> Source:
+    """Open a folder, an archive, an XML file or the built-in example. A file's content decides."""
     if os.path.isdir(path):
         return open_tree(Folder(_machine_folder(path)), path)
-    from topomap.formats.files import read_file
+    data = _read_file_or_example(path)
 
-    if path.strip().lower() == EXAMPLE and not os.path.lexists(path):
-        import pkgutil
-
-        data = pkgutil.get_data("topomap", "example.tar.gz") or b""
-    else:
-        data = read_file(path, FILE_LIMIT)
-    from topomap.formats.safexml import is_xml
+    from topomap.formats.safexml import is_xml  # It imports xml.
 
     if is_xml(data):
         return _open_xml(data, path)
-    from topomap.formats.archive import is_archive, read_archive
+
+    from topomap.formats.archive import is_archive, read_archive  # It imports tarfile.
 
     if is_archive(data):
         return open_tree(read_archive(data, path), path)
-    what = (
-        "empty"
-        if not data
-        else "not a tar archive (gzip, bzip2, xz or plain) or XML from hwloc or NCCL"
+    if not data:
+        raise FormatError(f"{path} is empty")
+    raise FormatError(
+        f"{path} is not a tar archive (gzip, bzip2, xz or plain) or XML from hwloc or NCCL"
     )
-    raise FormatError(f"{path} is {what}")
+
+
+def _read_file_or_example(path: str) -> bytes:
+    if path.strip().lower() == EXAMPLE and not os.path.lexists(path):
+        import pkgutil  # A plain `run` has no use for it.
+
+        return pkgutil.get_data("topomap", "example.tar.gz") or b""
+    return read_file(path, FILE_LIMIT)
 
 
 def _machine_folder(path: str) -> str:
-    """The folder that holds sys/: `path`, or the only one at some depth below it that does."""
+    """Return the folder that holds sys/: `path`, or the only such folder at some depth below it."""
     level = [path]
     try:
-        for _ in range(8):
-            if roots := [f for f in level if os.path.lexists(os.path.join(f, "sys"))]:
+        for _depth in range(8):
+            roots = [folder for folder in level if os.path.lexists(os.path.join(folder, "sys"))]
+            if roots:
                 return roots[0] if len(roots) == 1 else path
-            # A tree that branches out is some other folder, and is not searched.
-            entries = (entry for folder in level if len(level) < 4 for entry in os.scandir(folder))
+            if len(level) >= 4:  # A tree that branches out is not a copy of a machine.
+                break
+            entries = (entry for folder in level for entry in os.scandir(folder))
             level = [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
     except OSError as error:
         raise FormatError(f"cannot read {path}: {error.strerror}") from None
@@ -121,6 +137,7 @@ def _machine_folder(path: str) -> str:
 
 
 def open_tree(tree: Tree, name: str) -> Source:
+    """Open a recording, or a plain copy of /sys and /proc. Errors call the tree `name`."""
     files = Files(tree)
     try:
         return _open_recording(files) if files.exists("topomap.json") else _open_copy(files)
@@ -129,15 +146,23 @@ def open_tree(tree: Tree, name: str) -> Source:
 
 
 def _open_copy(files: Files) -> Source:
+    """Open a copy of /sys and /proc that has no manifest."""
     hardware = SysfsHardware(files, gpu_memory_nodes)
     if files.exists(RECORDING_MARK):
         message = "this recording has lost its topomap.json, and with it what its job could see"
         files.about("cpus").notices.add("manifest-missing", message)
     cpus, nodes = read_status(files.about("cpus"))
-    return Source(hardware, files, {}, cpus or hardware.cgroup.cpus, nodes or hardware.cgroup.nodes)
+    return Source(
+        hardware=hardware,
+        files=files,
+        env={},
+        cpus=cpus or hardware.cgroup.cpus,
+        nodes=nodes or hardware.cgroup.nodes,
+    )
 
 
 def _open_recording(files: Files) -> Source:
+    # A plain `run` reads no recordings, so it does not load their code.
     from topomap.formats.manifest import MANIFEST, decode_manifest
 
     try:
@@ -146,11 +171,11 @@ def _open_recording(files: Files) -> Source:
         raise FormatError(f"cannot read its {MANIFEST}: {error.strerror}") from None
     files.tree.unreadable.update(manifest.unreadable)
     return Source(
-        SysfsHardware(files, gpu_memory_nodes),
-        files,
-        {**manifest.env, **manifest.nic_env},
-        manifest.allowed_cpus,
-        manifest.allowed_nodes,
+        hardware=SysfsHardware(files, gpu_memory_nodes),
+        files=files,
+        env={**manifest.env, **manifest.nic_env},
+        cpus=manifest.allowed_cpus,
+        nodes=manifest.allowed_nodes,
         origin=manifest.origin,
         answers=manifest.answers,
         overrides=manifest.overrides,
@@ -162,18 +187,27 @@ def _open_recording(files: Files) -> Source:
 
 
 def _open_xml(data: bytes, path: str) -> Source:
+    """Open hwloc's XML, or a topology that NCCL dumped."""
+    # These modules import xml.
     from topomap.formats.hwloc_read import read_hwloc
+    from topomap.formats.nccl_dump import read_dump
     from topomap.formats.safexml import parse_xml
 
-    root, files = parse_xml(data, path), Files(MemoryTree())
+    root = parse_xml(data, path)
+    files = Files(MemoryTree())
     try:
         if root.tag == "system":
-            from topomap.formats.nccl_dump import read_dump
-
             dump = read_dump(root, files.about("cpus").notices)
-            return Source(dump, files, {}, None, None, hwloc=dump.gpus, whole_switches=True)
+            return Source(hardware=dump, files=files, env={}, hwloc=dump.gpus, whole_switches=True)
         hardware = read_hwloc(root, files.about("gpus").notices)
     except FormatError as error:
         raise FormatError(f"{path}: {error}") from None
-    allowed = hardware.allowed_cpus, hardware.allowed_nodes
-    return Source(hardware, files, {}, *allowed, answers=hardware.answers, hwloc=hardware.gpus)
+    return Source(
+        hardware=hardware,
+        files=files,
+        env={},
+        cpus=hardware.allowed_cpus,
+        nodes=hardware.allowed_nodes,
+        answers=hardware.answers,
+        hwloc=hardware.gpus,
+    )

@@ -1,40 +1,39 @@
 """Gathers a machine's warnings: all so far, or only those that bear on one placement."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from topomap.discovery.selectors.forms import selector_warnings
+from topomap.discovery.topology import Topology
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
 
-
-def warnings_so_far(machine: Machine) -> Notices:
-    """What is wrong with the parts that have been read."""
+def warnings_so_far(machine: Topology) -> Notices:
+    """Return the warnings about the parts of the machine that have been read until now."""
     found = Notices(*list(machine.source.files.topics.values()))
     found.extend(machine.hints.warnings)
     if machine.bus.uses_nccl_file:
         found.extend(machine.hints.nccl_warnings)
-    if "inventory" in vars(machine):
+    if machine.has_read_inventory:
         found.extend(machine.inventory.numbering_warnings)
-        found.extend((*machine.catalog.warnings, *machine.inventory.opencl_warnings))
+        found.extend(machine.catalog.warnings)
+        found.extend(machine.inventory.opencl_warnings)
     return found
 
 
-def warnings_for(machine: Machine, devices: Sequence[Device] | None) -> Notices:
-    """What bears on a placement near some devices, by default the visible GPUs.
+def warnings_for(machine: Topology, devices: Sequence[Device] | None) -> Notices:
+    """Return the warnings that bear on a placement near some devices, by default the visible GPUs.
 
-    This does not depend on what else has been read.
+    The result does not depend on what else has been read.
     """
     hardware = machine.hardware
+    # Reading these parts files their warnings under the topic "cpus".
     _ = hardware.cores, hardware.l3, hardware.nodes, hardware.isolated, hardware.cgroup
-    found, topics = Notices(machine.hints.warnings), ["cpus"]
+    found = Notices(machine.hints.warnings)
+    topics = ["cpus"]
     checked = list(devices or ())
-    if devices is None or any(device.kind not in ("region", "pci") for device in devices):
+    involves_gpus = devices is None or any(d.kind not in ("region", "pci") for d in devices)
+    if involves_gpus:
         vendors = map(machine.inventory.vendor_of, devices) if devices else machine.catalog.vendors
         found.extend(notice for vendor in vendors if vendor for notice in vendor.warnings())
         found.extend(machine.catalog.warnings)
@@ -43,6 +42,6 @@ def warnings_for(machine: Machine, devices: Sequence[Device] | None) -> Notices:
     addresses = [device.pci for device in checked if device.pci]
     if any(hardware.pci_device(address).locality == "unknown" for address in addresses):
         found.extend(machine.hints.nccl_warnings)
-    by_topic = machine.source.files.topics
-    read = (by_topic.get(topic, ()) for topic in (*topics, *map(str, addresses)))
-    return Notices(*read, found, selector_warnings(machine, devices or ()))
+    topics += map(str, addresses)
+    about_files = [machine.source.files.topics.get(topic, ()) for topic in topics]
+    return Notices(*about_files, found, selector_warnings(machine, devices or ()))

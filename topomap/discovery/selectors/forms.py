@@ -1,11 +1,9 @@
 """Reads selectors, and lists of them: which form each has, and so what it names."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
 
+from topomap.discovery.platforms import opencl_all
 from topomap.discovery.selectors.names import (
     REGIONS,
     NoMatch,
@@ -19,6 +17,7 @@ from topomap.discovery.selectors.names import (
     runtimes,
 )
 from topomap.discovery.selectors.ranges import expand, within
+from topomap.discovery.topology import Topology
 from topomap.model.address import as_address
 from topomap.model.arguments import Selector, as_text
 from topomap.model.cpuset import CpuSet
@@ -31,21 +30,21 @@ from topomap.model.errors import (
     quoted,
 )
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
-
 _NUMBERED = r"([a-z][a-z0-9]*)\s*:\s*([0-9]{1,9})(?:\.([0-9]{1,9}))?"
 _CPU_LIST = r"[0-9][0-9\s,-]*(?::[0-9]+(?:/[0-9]+)?(?:,[0-9\s,:/-]*)?)?"
 _HWLOC_WORDS = {"numanode:": "numa:", "node:": "numa:", "socket:": "package:", "cache:": ":"}
 _MASK = r"0x[0-9a-fx,\s]*"
 
 
-def select(machine: Machine, selectors: Selector, *, cpu_lists: bool = False) -> list[Device]:
-    """All that a comma-separated list names, in its order. `cpu_lists` lets 0-7 and 0xff in."""
+def select(machine: Topology, selectors: Selector, *, cpu_lists: bool = False) -> list[Device]:
+    """Return all that a comma-separated list of selectors names, in its order.
+
+    With `cpu_lists`, a bare CPU list such as 0-7 is accepted too.
+    """
+    if isinstance(selectors, Device):
+        return [selectors]
     if not isinstance(selectors, str):  # An object is one thing, even if it is several CPUs.
-        return (
-            [selectors] if isinstance(selectors, Device) else targets(machine, as_text(selectors))
-        )
+        return targets(machine, as_text(selectors))
     found: list[Device] = []
     for selector in split(selectors) or [selectors]:
         try:
@@ -57,20 +56,24 @@ def select(machine: Machine, selectors: Selector, *, cpu_lists: bool = False) ->
     return found
 
 
-def targets(machine: Machine, selector: Selector) -> list[Device]:
-    """What to be near: as `select`, but regions, such as the four of core:0-3, become one."""
+def targets(machine: Topology, selector: Selector) -> list[Device]:
+    """Return the things that a selector asks to be near.
+
+    These are what `select` returns, but regions, such as the four of core:0-3, become one.
+    """
     found = list(dict.fromkeys(select(machine, selector, cpu_lists=True)))
     if len(found) == 1 or any(d.kind != "region" or d.locality == "unknown" for d in found):
         return found
     cpus = CpuSet().union(*(device.cpus for device in found))
-    kinds, numbers = zip(*(device.name.partition(":")[::2] for device in found), strict=True)
+    kinds = [device.name.partition(":")[0] for device in found]
+    numbers = [device.name.partition(":")[2] for device in found]
     if len(set(kinds)) == 1 and kinds[0] in REGIONS:
         return [region(machine, f"{kinds[0]}:{CpuSet(','.join(numbers))}", cpus)]
     return [region(machine, f"cpu:{cpus}", cpus)]
 
 
 def split(selectors: str) -> list[str]:
-    """The selectors in a comma-separated list. Bare numbers continue the one before.
+    """Split a comma-separated list into selectors. Bare numbers continue the selector before.
 
     >>> split("gpu:0,2-3, eth0,,0-7,16"), split("0x1,,0x0")
     (['gpu:0,2-3', ' eth0', '0-7,16'], ['0x1,,0x0'])
@@ -80,7 +83,9 @@ def split(selectors: str) -> list[str]:
     items: list[list[str]] = []
     for part in filter(str.strip, selectors.split(",")):
         is_number = re.fullmatch(_CPU_LIST, part.strip())
-        if is_number and items and re.fullmatch(r"[0-9\s/-]+", items[-1][-1].rpartition(":")[2]):
+        previous = items[-1][-1] if items else ""
+        follows_number = re.fullmatch(r"[0-9\s/-]+", previous.rpartition(":")[2])
+        if is_number and follows_number:
             items[-1].append(part)
         else:
             items.append([part])
@@ -88,15 +93,15 @@ def split(selectors: str) -> list[str]:
 
 
 def runtime_named(selector: Selector) -> str:
-    """The prefix of a selector such as cuda:1, if it goes by a runtime's numbers."""
-    match = isinstance(selector, str) and re.match(
-        r"\s*([a-z]+)\s*:\s*(\d|all|odd|even)", selector.lower()
-    )
+    """Return "cuda" for a selector such as cuda:1, or "" if it uses no runtime's numbers."""
+    if not isinstance(selector, str):
+        return ""
+    match = re.match(r"\s*([a-z]+)\s*:\s*(\d|all|odd|even)", selector.lower())
     return match[1] if match and match[1] in runtimes() else ""
 
 
-def selector_warnings(machine: Machine, devices: Iterable[Device]) -> Iterator[Notice]:
-    """What to say of things that were named, where their CPUs are not what they seem."""
+def selector_warnings(machine: Topology, devices: Iterable[Device]) -> Iterator[Notice]:
+    """Yield a warning for each named device whose CPUs are a guess, or stand in for others."""
     for device in devices:
         if device.kind == "pci" and device.locality == "unknown":
             message = f"firmware does not say where {device.pci} is; see --locality"
@@ -109,7 +114,8 @@ def selector_warnings(machine: Machine, devices: Iterable[Device]) -> Iterator[N
             yield Notice("node-without-cpus", message)
 
 
-def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
+def _select(machine: Topology, text: str, cpu_lists: bool) -> list[Device]:
+    """Return what one selector names. Its form decides how it is looked up."""
     key = text.lower()
     for theirs, ours in _HWLOC_WORDS.items():
         key = key.replace(theirs, ours)
@@ -117,13 +123,13 @@ def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
         return [by_address(machine, address, has_domain=key.count(":") == 2)]
     # Any name may be followed by parts to count within it, as in mlx5_0.core:0.
     if inner := re.search(rf"\.\s*({'|'.join(REGIONS)})\s*:", key):
-        outer = text[: inner.start()] if ":" not in key[: inner.start()] else key[: inner.start()]
-        steps = re.sub(r"\s", "", key[inner.start() + 1 :]).split(".")
+        dot = inner.start()
+        outer = key[:dot] if ":" in key[:dot] else text[:dot]  # A kernel name keeps its capitals.
+        steps = re.sub(r"\s", "", key[dot + 1 :]).split(".")
         return within(machine, _select(machine, outer, cpu_lists), steps)
     if re.fullmatch(r"opencl\s*:\s*all", key):
-        from topomap.discovery.platforms import opencl_all
-
-        return opencl_all(machine) or [by_opencl_name(machine, key)]  # That says why there is none.
+        # If there is no device, `by_opencl_name` raises an error that says why.
+        return opencl_all(machine) or [by_opencl_name(machine, key)]
     if key.startswith("opencl"):
         return [by_opencl_name(machine, key)]
     if key.startswith(("gpu-", "mig-")):
@@ -145,13 +151,14 @@ def _select(machine: Machine, text: str, cpu_lists: bool) -> list[Device]:
     return [by_kernel_name(machine, text)]
 
 
-def _by_cpus(machine: Machine, text: str, is_wanted: bool) -> Device:
+def _by_cpus(machine: Topology, text: str, cpu_lists: bool) -> Device:
+    """Return the region that a CPU mask names or, with `cpu_lists`, a bare CPU list."""
     # Bare numbers that could all be GPUs' are what people write in CUDA_VISIBLE_DEVICES.
     bare = [word.strip() for word in text.split(",")]
     like_gpus = text.isdecimal() or all(
         word.isdecimal() and len(word) < 9 and int(word) < len(machine.gpus) for word in bare
     )
-    if not text.startswith("0x") and (like_gpus or not is_wanted):
+    if not text.startswith("0x") and (like_gpus or not cpu_lists):
         names = ", ".join(f"{name}:{text}" for name in runtimes())
         raise AmbiguousSelectorError(f"write {names} or gpu:{text}, or else cpu:{text}")
     try:

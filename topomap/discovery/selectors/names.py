@@ -1,10 +1,8 @@
 """Looks up one device, or one region of CPUs, by one of its names."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
+from topomap.discovery.topology import Topology
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device, Labels
@@ -12,37 +10,40 @@ from topomap.model.errors import AmbiguousSelectorError, listing
 from topomap.model.parts import Nearby, cpus_near, nodes_of
 from topomap.vendors import VENDORS
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
-
 REGIONS = ("package", "die", "numa", "l3", "cluster", "l2", "core", "cpu")  # outermost first
 
 
 class NoMatch(Exception):
-    """Why a selector names nothing."""
+    """A selector names nothing. The message says why, and the caller adds the selector."""
 
 
 def runtimes() -> list[str]:
+    """Return the prefixes of the selectors that go by a runtime's numbers, such as "cuda"."""
     return [vendor.runtime for vendor in VENDORS]
 
 
-def numbered(machine: Machine, kind: str, number: int, part: str | None = None) -> Device:
-    name = f"{kind}:{number}" + (f".{int(part)}" if part else "")
-    if kind not in REGIONS:
-        return (_by_runtime_name if kind in runtimes() else _by_name)(machine, kind, name)
+def numbered(machine: Topology, kind: str, number: int, part: str | None = None) -> Device:
+    """Return the device or the region `kind:number`, or a GPU's partition `kind:number.part`."""
+    name = f"{kind}:{number}"
     if part:
-        raise NoMatch(f"only GPUs have partitions; write as in {kind}:{number}.cpu:{part}")
-    return region(machine, name, _region_cpus(machine, kind, number))
+        name += f".{int(part)}"
+    if kind in REGIONS:
+        if part:
+            raise NoMatch(f"only GPUs have partitions; write as in {kind}:{number}.cpu:{part}")
+        return region(machine, name, _region_cpus(machine, kind, number))
+    if kind in runtimes():
+        return _by_runtime_name(machine, kind, name)
+    return _by_name(machine, kind, name)
 
 
-def _devices(machine: Machine) -> Iterable[Device]:
-    """Every device, those that need no OpenCL driver first, so that most searches load none."""
+def _devices(machine: Topology) -> Iterable[Device]:
+    """Yield every device. Those that need no OpenCL driver come first, so few searches load one."""
     yield from machine.catalog.devices
     yield from machine.inventory.with_accelerators.devices
     yield from machine.devices
 
 
-def _by_name(machine: Machine, prefix: str, name: str) -> Device:
+def _by_name(machine: Topology, prefix: str, name: str) -> Device:
     for device in _devices(machine):
         if device.name == name:
             return device
@@ -50,18 +51,18 @@ def _by_name(machine: Machine, prefix: str, name: str) -> Device:
     raise NoMatch(f"this machine has {listing(names) if names else 'no such device'}")
 
 
-def _by_runtime_name(machine: Machine, runtime: str, name: str) -> Device:
+def _by_runtime_name(machine: Topology, runtime: str, name: str) -> Device:
     for device in machine.catalog.devices:
         if device.runtime_name == name:
             return device
-    numbering = next(
-        vendor for vendor in machine.inventory.vendors if vendor.runtime == runtime
-    ).numbering
+    vendor = next(vendor for vendor in machine.inventory.vendors if vendor.runtime == runtime)
+    numbering = vendor.numbering
     names = [f"{runtime}:{n}" for n in range(len(numbering.visible))]
     raise NoMatch(numbering.doubt or f"{numbering.limit} {listing(names)}")
 
 
-def by_opencl_name(machine: Machine, key: str) -> Device:
+def by_opencl_name(machine: Topology, key: str) -> Device:
+    """Return the device for a name such as `opencl0d1`, or the first of a kind: `opencl:gpu`."""
     devices = [device for platform in machine.drivers.platforms for device in platform.devices]
     name = next((d.selector for d in devices if key in (d.selector, f"opencl:{d.kind}")), None)
     for device in machine.devices:
@@ -72,7 +73,8 @@ def by_opencl_name(machine: Machine, key: str) -> Device:
     raise NoMatch(machine.drivers.why_no_opencl or "OpenCL was not asked, or lists no device")
 
 
-def by_uuid(machine: Machine, key: str) -> Device:
+def by_uuid(machine: Topology, key: str) -> Device:
+    """Return the only device whose UUID starts with `key`, which is in lower case."""
     devices = machine.catalog.devices
     found = [d for d in devices if d.uuid and d.uuid.lower().startswith(key)]
     # Some vendors' partitions repeat their GPU's UUID.
@@ -87,12 +89,15 @@ def by_uuid(machine: Machine, key: str) -> Device:
     raise NoMatch("no known UUID starts so; `topomap devices --json` lists them")
 
 
-def by_address(machine: Machine, address: PciAddress, *, has_domain: bool) -> Device:
+def by_address(machine: Topology, address: PciAddress, *, has_domain: bool) -> Device:
+    """Return the device at a PCI address. Without `has_domain`, it may be in any domain."""
+
     def fitting(addresses: Iterable[PciAddress | None]) -> list[PciAddress]:
         def fits(other: PciAddress) -> bool:
-            same = (other.bus, other.device, other.function)
-            domain = address.domain if has_domain else other.domain
-            return (other.domain, same) == (domain, (address.bus, address.device, address.function))
+            if has_domain and other.domain != address.domain:
+                return False
+            place = (other.bus, other.device, other.function)
+            return place == (address.bus, address.device, address.function)
 
         return sorted({other for other in addresses if other and fits(other)})
 
@@ -104,42 +109,48 @@ def by_address(machine: Machine, address: PciAddress, *, has_domain: bool) -> De
     return _at(machine, found[0])
 
 
-def _at(machine: Machine, address: PciAddress) -> Device:
+def _at(machine: Topology, address: PciAddress) -> Device:
+    """Return the GPU or accelerator at an address, or else a plain PCI device."""
     on_bus = address in machine.hardware.pci_classes
-    for device in machine.catalog.devices if on_bus else _devices(machine):
+    listed = machine.catalog.devices if on_bus else _devices(machine)
+    for device in listed:
         if device.pci == address:
             return device
     pci = machine.bus.device(address)
-    names = tuple(n.name for n in machine.hardware.kernel_names if n.address == address)
-    return Device(str(address), "pci", address, pci.nearby, Labels(kernel_names=names))
+    names = tuple(entry.name for entry in machine.hardware.kernel_names if entry.address == address)
+    labels = Labels(kernel_names=names)
+    return Device(name=str(address), kind="pci", pci=address, nearby=pci.nearby, labels=labels)
 
 
-def by_kernel_name(machine: Machine, text: str) -> Device:
-    names = machine.hardware.kernel_names
-    found = [n for n in names if n.name == text] or [
-        n for n in names if n.name.lower() == text.lower()
-    ]
-    if not found and (bond := next((n for n in machine.bus.nics if n.name == text), None)):
-        return _at(machine, bond.addresses[0])
+def by_kernel_name(machine: Topology, text: str) -> Device:
+    """Return the PCI device behind a name such as `eth0`. An exact match of the case wins."""
+    entries = machine.hardware.kernel_names
+    found = [entry for entry in entries if entry.name == text]
     if not found:
-        raise NoMatch(
-            "no PCI device has that name; selectors look like gpu:0, cuda:0, opencl0d0, "
-            "0000:41:00.0, eth0 or numa:1"
-        )
-    return _at(machine, found[0].address)
+        found = [entry for entry in entries if entry.name.lower() == text.lower()]
+    if found:
+        return _at(machine, found[0].address)
+    for nic in machine.bus.nics:  # A bond stands for its first adapter.
+        if nic.name == text:
+            return _at(machine, nic.addresses[0])
+    raise NoMatch(
+        "no PCI device has that name; selectors look like gpu:0, cuda:0, opencl0d0, "
+        "0000:41:00.0, eth0 or numa:1"
+    )
 
 
-def by_root(machine: Machine, key: str) -> Device:
+def by_root(machine: Topology, key: str) -> Device:
+    """Return the region of CPUs near a root complex, such as `pci0000:40`."""
     below = [d for d in map(machine.bus.device, machine.hardware.pci_classes) if d.root == key]
     if not below:
         raise NoMatch("no root complex has that name")
     known = [device.cpus for device in below if device.locality != "unknown" and device.cpus]
     if not known:
-        return Device(key, "region", None, below[0].nearby)
+        return Device(name=key, kind="region", pci=None, nearby=below[0].nearby)
     return region(machine, key, CpuSet().union(*known))
 
 
-def _region_cpus(machine: Machine, kind: str, number: int) -> CpuSet:
+def _region_cpus(machine: Topology, kind: str, number: int) -> CpuSet:
     if kind == "cpu":
         if number not in machine.cpus:
             raise NoMatch(f"the online CPUs are {machine.cpus}")
@@ -155,12 +166,17 @@ def _region_cpus(machine: Machine, kind: str, number: int) -> CpuSet:
     return groups[number]
 
 
-def counted_groups(machine: Machine, kind: str) -> tuple[CpuSet, ...]:
-    """The CPUs of each part of a kind that is counted by its lowest CPU. Only that kind is read."""
-    groups: tuple[CpuSet, ...] = getattr(machine.hardware, kind if kind[0] == "l" else f"{kind}s")
+def counted_groups(machine: Topology, kind: str) -> tuple[CpuSet, ...]:
+    """Return the CPUs of each part of a kind, in the order of their lowest CPUs.
+
+    `kind` is any of `REGIONS` but "numa" and "cpu", which the kernel numbers. No other is read.
+    """
+    attribute = kind if kind in ("l2", "l3") else f"{kind}s"
+    groups: tuple[CpuSet, ...] = getattr(machine.hardware, attribute)
     return groups
 
 
-def region(machine: Machine, name: str, cpus: CpuSet) -> Device:
+def region(machine: Topology, name: str, cpus: CpuSet) -> Device:
+    """Return a `Device` that stands for a set of CPUs."""
     place = Nearby(cpus, nodes_of(cpus, machine.numa_nodes), "firmware")
-    return Device(name, "region", None, place)
+    return Device(name=name, kind="region", pci=None, nearby=place)
