@@ -8,7 +8,6 @@ import math
 import mmap
 import operator
 import os
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, SupportsIndex
 
@@ -18,6 +17,7 @@ from numpy.typing import DTypeLike, NDArray
 from topomap.binding.commit import warn
 from topomap.binding.memory import policy_restorer, set_memory_policy
 from topomap.binding.observe import current_placement
+from topomap.binding.page_moves import bytes_by_node, move_span, span_of, warn_of_strays
 from topomap.binding.prepare import load_for_binding
 from topomap.binding.targets import selectors_for
 from topomap.discovery.machine import Machine
@@ -32,17 +32,16 @@ if TYPE_CHECKING:
     from topomap.binding.targets import Target
 
 Shape = SupportsIndex | Sequence[SupportsIndex]
-_PAGE = mmap.PAGESIZE
-_BATCH = 1 << 16  # pages in one call
-_HUGE = 2 << 20  # Pages are dealt to nodes in runs of this size, so that huge ones stay whole.
 
 
 def host_array(
     shape: Shape, dtype: DTypeLike = numpy.uint8, near: Target | None = None
 ) -> NDArray[Any]:
-    """A zeroed NumPy array on fresh pages of the NUMA nodes near `near`, or near this thread.
+    """Return a zeroed NumPy array on fresh pages of the NUMA nodes near `near`, or this thread.
 
-    `near` is whatever `pin` takes. A node without CPUs means its own memory.
+    `near` is whatever `pin` takes. If it is a node without CPUs, the array goes on that very node.
+
+        batch = topomap.host_array((256, 3, 224, 224), "float32", near="cuda:1")
     """
     machine, notices = load_for_binding()
     array = fresh_array(machine, shape, dtype, nodes_for(machine, near, notices), notices)
@@ -53,187 +52,171 @@ def host_array(
 def move_memory(buffer: object, near: Target) -> dict[int, int]:
     """Move the existing pages of a contiguous buffer or CPU tensor to the nodes near `near`.
 
-    It sets no policy, and warns of pages that stayed. Returns the new `memory_location`.
+    Return the buffer's new `memory_location`, and warn of pages that stayed. No policy is set, so
+    pages that are first touched later may go elsewhere.
+
+        topomap.move_memory(weights, near="cuda:1")  # {1: 4194304}, if all 4 MiB are now on node 1
     """
     machine, notices = load_for_binding()
-    span, nodes = _span(buffer), nodes_for(machine, near, notices)
-    with _refusal("moving pages"):
-        found = _move(span, nodes if machine.is_live else (), notices)
+    span = span_of(buffer)
+    nodes = nodes_for(machine, near, notices)
+    if not machine.is_live:  # A stand-in's nodes are not this machine's.
+        nodes = ()
+    with _as_bind_error("moving pages"):
+        location = move_span(span, nodes, notices)
     warn(notices, 3)
-    return found
+    return location
 
 
 def memory_location(buffer: object) -> dict[int, int]:
-    """The bytes of a contiguous buffer or CPU tensor on each NUMA node, of the pages that exist."""
-    with _refusal("looking for pages"):
-        return _locate(_span(buffer))
+    """Return how many bytes of a contiguous buffer or CPU tensor are on each NUMA node.
+
+    Pages that have never been touched do not exist yet, and are not counted.
+
+        topomap.memory_location(numpy.ones(4096, "uint8"))  # {0: 4096}, if it is all on node 0
+    """
+    with _as_bind_error("looking for pages"):
+        return bytes_by_node(span_of(buffer))
+
+
+def gather(buffer: object, nodes: Sequence[int], notices: Notices) -> None:
+    """Move a buffer's pages to `nodes`, and warn of any that stay. Ignore a kernel that refuses."""
+    with contextlib.suppress(OSError):
+        move_span(span_of(buffer), nodes, notices)
 
 
 def nodes_for(machine: Machine, near: Target | None, notices: Notices) -> tuple[int, ...]:
-    if near is not None and (selectors := selectors_for(machine, near)):
-        return nodes_near(machine, selectors, notices)
-    held = current_placement()
-    is_ours = held and held.applied and (held.cpus == current_cpus() or not machine.is_live)
-    return held.memory_nodes if held and is_ours else memory_nodes(machine, current_cpus())
+    """Return the memory nodes near `near` or, if that names nothing, those of the calling thread.
+
+    A thread's nodes are those of its placement while that is in force, or else those of its CPUs.
+    """
+    if near is not None:
+        selectors = selectors_for(machine, near)
+        if selectors:
+            return nodes_near(machine, selectors, notices)
+    placement = current_placement()
+    if placement and placement.applied:
+        # On a stand-in, a placement is only noted, so the thread's mask never matches it.
+        is_in_force = placement.cpus == current_cpus() or not machine.is_live
+        if is_in_force:
+            return placement.memory_nodes
+    return memory_nodes(machine, current_cpus())
 
 
 def fresh_array(
     machine: Machine, shape: Shape, dtype: DTypeLike, nodes: Sequence[int], notices: Notices
 ) -> NDArray[Any]:
-    """It has a mapping of its own: malloc reuses touched pages, and a policy would outlive it."""
-    dimensions, kind = array_form(shape, dtype)
-    size = math.prod(dimensions) * kind.itemsize
+    """Return a zeroed array whose pages already exist, and are on `nodes` as far as possible."""
+    dimensions, item_type = array_form(shape, dtype)
+    size = math.prod(dimensions) * item_type.itemsize
     if not size or not nodes or not machine.is_live:
-        return numpy.zeros(dimensions, kind)
+        return numpy.zeros(dimensions, item_type)
+    memory = _new_mapping(size)
+    span = span_of(memory)
+    try:
+        _prefer(span, nodes)
+    except OSError as error:
+        notices.add("memory-policy", _first_touch_warning(machine, nodes, error))
+        with allocating_on(machine, nodes):
+            _touch_pages(memory)
+    else:
+        _touch_pages(memory)
+        with contextlib.suppress(OSError):  # Docker refuses move_pages even where it allows mbind.
+            warn_of_strays(bytes_by_node(span), nodes, "the node is full", notices)
+    return numpy.ndarray(dimensions, item_type, memory)
+
+
+def array_form(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.dtype[Any]]:
+    """Return a shape as a tuple and a type as a dtype, or raise if no such array can be placed."""
+    lengths = numpy.atleast_1d(numpy.array(shape, object))  # A shape may be a single number.
+    dimensions = tuple(map(operator.index, lengths))
+    if min(dimensions, default=0) < 0:
+        raise ValueError(f"the shape {dimensions} has a negative dimension")
+    item_type = numpy.dtype(dtype)
+    if item_type.hasobject:
+        raise TypeError("an array of Python objects holds only pointers, so it cannot be placed")
+    return dimensions, item_type
+
+
+def _new_mapping(size: int) -> NDArray[numpy.uint8]:
+    """Return `size` untouched bytes, in a mapping of their own.
+
+    malloc will not do. It reuses pages that have been touched, and a policy that was set on its
+    memory would outlive the array.
+    """
     try:
         mapping = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except (OSError, OverflowError):
         raise MemoryError(f"cannot allocate {size:,} bytes") from None
     with contextlib.suppress(OSError):  # NumPy's own large arrays get huge pages too.
         mapping.madvise(mmap.MADV_HUGEPAGE)
-    raw = numpy.frombuffer(mapping, numpy.uint8)
-    try:
-        _prefer(span := _span(raw), nodes)
-    except OSError as error:
-        hint = "; a container needs --cap-add SYS_NICE" * (error.errno == errno.EPERM)
-        bare = CpuSet(n.id for n in machine.numa_nodes if n.id in nodes and not n.cpus)
-        reach = CpuSet().union(*(n.cpus for n in machine.numa_nodes if n.id in nodes))
-        outcome = "the array is placed by first touch"
-        if bare or reach.isdisjoint(machine.source.cgroup_cpus):
-            outcome += f", which cannot reach node {bare or CpuSet(nodes)}"
-        notices.add("memory-policy", f"mbind was refused ({error.strerror}), so {outcome}{hint}")
-        with allocating_on(machine, nodes):
-            raw[::_PAGE] = 0
-    else:
-        raw[::_PAGE] = 0
-        with contextlib.suppress(OSError):  # Docker refuses this even where it allows mbind.
-            _check(_locate(span), nodes, "the node is full", notices)
-    return numpy.ndarray(dimensions, kind, raw)
+    return numpy.frombuffer(mapping, numpy.uint8)
 
 
-def array_form(shape: Shape, dtype: DTypeLike) -> tuple[tuple[int, ...], numpy.dtype[Any]]:
-    dimensions = tuple(map(operator.index, numpy.atleast_1d(numpy.array(shape, object))))
-    if min(dimensions, default=0) < 0:
-        raise ValueError(f"the shape {dimensions} has a negative dimension")
-    if (kind := numpy.dtype(dtype)).hasobject:
-        raise TypeError("an array of Python objects holds only pointers, so it cannot be placed")
-    return dimensions, kind
+def _touch_pages(memory: NDArray[numpy.uint8]) -> None:
+    """Write a zero to each page, which makes the kernel allocate the page now."""
+    memory[:: mmap.PAGESIZE] = 0
 
 
 def _prefer(span: range, nodes: Sequence[int]) -> None:
-    """Under a policy of "bind", a full node would have the process killed."""
-    many = len(nodes) > 1
+    """Have the kernel put a span's new pages on `nodes`, for as long as those have room.
+
+    The policy is not "bind", under which a full node would have the process killed.
+    """
+    if len(nodes) == 1:
+        mempolicy.mbind(span, mempolicy.PREFERRED, nodes)
+        return
     try:
-        mempolicy.mbind(span, mempolicy.PREFERRED_MANY if many else mempolicy.PREFERRED, nodes)
+        mempolicy.mbind(span, mempolicy.PREFERRED_MANY, nodes)
     except OSError as error:
-        if not many or error.errno != errno.EINVAL:
+        if error.errno != errno.EINVAL:
             raise
-        mempolicy.mbind(span, mempolicy.INTERLEAVE, nodes)  # for Linux before 5.15
+        mempolicy.mbind(span, mempolicy.INTERLEAVE, nodes)  # PREFERRED_MANY needs Linux 5.15.
+
+
+def _first_touch_warning(machine: Machine, nodes: Sequence[int], error: OSError) -> str:
+    """Return the warning that mbind was refused, and which nodes the array then cannot reach."""
+    wanted = [node for node in machine.numa_nodes if node.id in nodes]
+    without_cpus = CpuSet(node.id for node in wanted if not node.cpus)
+    their_cpus = CpuSet().union(*(node.cpus for node in wanted))
+    message = f"mbind was refused ({error.strerror}), so the array is placed by first touch"
+    if without_cpus:
+        message += f", which cannot reach node {without_cpus}"
+    elif their_cpus.isdisjoint(machine.source.cgroup_cpus):
+        message += f", which cannot reach node {CpuSet(nodes)}"
+    if error.errno == errno.EPERM:
+        message += "; a container needs --cap-add SYS_NICE"
+    return message
 
 
 @contextlib.contextmanager
 def allocating_on(machine: Machine, nodes: Sequence[int]) -> Iterator[None]:
-    """Steer this thread's new pages: by policy and, as containers refuse that, by its CPU."""
-    homes = (cpus_near(n, machine.numa_nodes) for n in machine.numa_nodes if n.id in nodes)
-    cpus, before, restore_policy = CpuSet().union(*homes), current_cpus(), policy_restorer()
+    """Within the block, steer the calling thread's new pages to `nodes`.
+
+    This sets a memory policy. Containers refuse that, so it also moves the thread near the nodes.
+    """
+    wanted = [node for node in machine.numa_nodes if node.id in nodes]
+    near_cpus = CpuSet().union(*(cpus_near(node, machine.numa_nodes) for node in wanted))
+    old_mask = current_cpus()
+    restore_policy = policy_restorer()
     try:
         with contextlib.suppress(BindError):
             set_memory_policy("preferred", nodes)
         with contextlib.suppress(OSError):
-            os.sched_setaffinity(0, before & cpus or cpus)
+            os.sched_setaffinity(0, (old_mask & near_cpus) or near_cpus)
         yield
     finally:
-        os.sched_setaffinity(0, before)
+        os.sched_setaffinity(0, old_mask)
         restore_policy()
 
 
-def gather(buffer: object, nodes: Sequence[int], notices: Notices) -> None:
-    """As `move_memory`, where the kernel allows it."""
-    with contextlib.suppress(OSError):
-        _move(_span(buffer), nodes, notices)
-
-
-def _move(span: range, nodes: Sequence[int], notices: Notices) -> dict[int, int]:
-    """Pages that are on one of the nodes stay there."""
-    for pages in _batches(span) if nodes else ():
-        turns = (pages := _astray(pages, nodes)) // _HUGE % len(nodes)
-        for turn in numpy.unique(turns):
-            _move_pages(pages[turns == turn], nodes[turn])
-        # The kernel gives up on a list after a huge page that it cannot move.
-        runs = (pages := _astray(pages, nodes)) // _HUGE
-        for run in numpy.unique(runs):
-            _move_pages(pages[runs == run], nodes[int(run) % len(nodes)])
-    why = "a driver has locked them, another process shares them, or the node is full"
-    _check(found := _locate(span), nodes or list(found), why, notices)
-    return found
-
-
-def _astray(pages: NDArray[numpy.uint64], nodes: Sequence[int]) -> NDArray[numpy.uint64]:
-    homes = _move_pages(pages)
-    return pages[(homes >= 0) & ~numpy.isin(homes, nodes)]
-
-
-def _check(found: dict[int, int], nodes: Sequence[int], why: str, notices: Notices) -> None:
-    if others := {node: size for node, size in found.items() if node not in nodes}:
-        share = f"{sum(others.values()):,} of {sum(found.values()):,} bytes"
-        message = f"{share} are on node {CpuSet(others)}, and not on {CpuSet(nodes)}"
-        notices.add("pages-left", f"{message}: {why}")
-
-
-def _locate(span: range) -> dict[int, int]:
-    found: Counter[int] = Counter()
-    for pages in _batches(span):
-        homes = _move_pages(pages)
-        sizes = numpy.minimum(pages + _PAGE, span.stop) - numpy.maximum(pages, span.start)
-        found.update({int(n): int(sizes[homes == n].sum()) for n in numpy.unique(homes) if n >= 0})
-    return dict(sorted(found.items()))
-
-
-def _batches(span: range) -> Iterator[NDArray[numpy.uint64]]:
-    """The addresses of the pages that hold any of it."""
-    for start in range(span.start // _PAGE * _PAGE, span.stop if span else 0, _PAGE * _BATCH):
-        yield numpy.arange(start, min(start + _PAGE * _BATCH, span.stop), _PAGE, dtype="uint64")
-
-
-def _move_pages(pages: NDArray[numpy.uint64], node: int | None = None) -> NDArray[numpy.int32]:
-    """With no node it only looks. Returns each page's node, which is negative if it has none."""
-    homes, targets = (numpy.full(len(pages), value, numpy.int32) for value in (-1, node or 0))
-    try:
-        wanted = 0 if node is None else targets.ctypes.data
-        mempolicy.move_pages(len(pages), pages.ctypes.data, wanted, homes.ctypes.data)
-    except OSError as error:
-        if error.errno not in (errno.ENOMEM, errno.ENOENT):  # The node is full, or none moved.
-            raise
-    return homes
-
-
 @contextlib.contextmanager
-def _refusal(what: str) -> Iterator[None]:
+def _as_bind_error(activity: str) -> Iterator[None]:
+    """Within the block, turn a failure of move_pages into a BindError that names a way out."""
     try:
         yield
     except OSError as error:
         way_out = "make the array with topomap.host_array, which needs no such call"
         if error.errno == errno.EPERM:
             way_out = f"a container needs a seccomp profile that allows it; or {way_out}"
-        raise BindError(f"{what} failed in move_pages: {error.strerror}; {way_out}") from None
-
-
-def _span(buffer: Any) -> range:
-    """The addresses of its bytes."""
-    if hasattr(buffer, "data_ptr"):  # a PyTorch tensor
-        if buffer.device.type != "cpu":
-            raise ValueError(f"the tensor is on {buffer.device}, and not in the host's memory")
-        start, item, shape = buffer.data_ptr(), buffer.element_size(), buffer.shape
-        strides = tuple(stride * item for stride in buffer.stride())
-    else:
-        if not isinstance(array := buffer, numpy.ndarray):
-            view = memoryview(buffer)
-            array = numpy.frombuffer(view, "B") if view.c_contiguous else numpy.asarray(view)
-        start, item, shape, strides = array.ctypes.data, array.itemsize, array.shape, array.strides
-    size = item * math.prod(shape)
-    # In any order of the axes, each step must be as long as all that the smaller steps cover.
-    for stride, length in sorted(zip(strides, shape, strict=True)) if size else ():
-        if length > 1 and stride != item:
-            raise ValueError("the buffer is not contiguous; give the array that it is a view of")
-        item *= length
-    return range(start, start + size)
+        raise BindError(f"{activity} failed in move_pages: {error.strerror}; {way_out}") from None
