@@ -5,7 +5,6 @@ Python 3.12 on, through `sys.monitoring`, which can watch just the instruction a
 going to resume. Other threads that run the same function lose next to nothing by that.
 """
 
-import _thread
 import contextlib
 import ctypes
 import dis
@@ -24,24 +23,32 @@ _UNRESERVED_TOOLS = (4, 3)  # Python keeps the other numbers for debuggers, prof
 
 
 def on_main_thread(action: Action) -> None:
-    """Have the main thread call `action` as it next runs Python code, unless that is the caller."""
-    if _thread.get_ident() != threading.main_thread().ident:
+    """Have the main thread call `action` as it next runs Python code.
+
+    If the caller is the main thread, nothing is called.
+    """
+    if threading.get_ident() != threading.main_thread().ident:
         _for_main_thread.append(action)
         queue = ctypes.py_object(_for_main_thread)
         ctypes.pythonapi.Py_AddPendingCall(ctypes.pythonapi.PyObject_IsTrue, queue)
 
 
 def on_remaining_threads(action: Action) -> None:
-    """Do the same for every thread but the caller and the main one, where Python allows that.
+    """Have every thread but the caller and the main one call `action` as it next runs Python code.
 
-    A thread that sleeps through several requests carries out only the last.
+    A thread that sleeps through several requests carries out only the last. Nothing is called if
+    `sys.monitoring` cannot be used.
     """
     frames = sys._current_frames()
-    others = frames.keys() - {_thread.get_ident(), threading.main_thread().ident}
-    if not others or (tool := _tool()) is None:
+    others = frames.keys() - {threading.get_ident(), threading.main_thread().ident}
+    if not others:
+        return
+    tool = _tool()
+    if tool is None:
         return
     for thread in others:
-        _errands[thread] = _Errand(frames[thread].f_code, _resumes_at(frames[thread]), action)
+        frame = frames[thread]
+        _errands[thread] = _Errand(code=frame.f_code, offset=_resumes_at(frame), action=action)
     for code in {frames[thread].f_code for thread in others}:
         _monitoring.set_local_events(tool, code, 0)  # This undoes any earlier DISABLE.
         _monitoring.set_local_events(tool, code, _monitoring.events.INSTRUCTION)
@@ -54,26 +61,31 @@ def _resumes_at(frame: FrameType) -> int | None:
     return next((offset for offset in offsets if offset > waits_at), None)
 
 
-def _call(action: Action) -> None:
-    with contextlib.suppress(Exception):  # It would surface in the program's own code.
+def _call_quietly(action: Action) -> None:
+    """Call `action`, and drop any exception, which would surface in the program's own code."""
+    with contextlib.suppress(Exception):
         action()
 
 
 class _PendingCalls(deque[Action]):
-    """Python's queue of pending calls takes a C function that returns 0, or -1 for an exception.
+    """A queue of actions that runs them all when its truth is tested.
 
-    PyObject_IsTrue is one, and calls `__bool__`. A ctypes callback would swallow a Ctrl-C.
+    Python's queue of pending calls takes a C function that returns 0, or -1 for an exception.
+    PyObject_IsTrue is such a function, and calls `__bool__`. A ctypes callback would be plainer,
+    but would swallow a Ctrl-C.
     """
 
     def __bool__(self) -> bool:
         while len(self):
-            _call(self.popleft())
+            _call_quietly(self.popleft())
         return False
 
 
 class _Errand(NamedTuple):
+    """An action that waits for its thread to run again."""
+
     code: CodeType  # the function that the thread was in
-    offset: int | None
+    offset: int | None  # the instruction of that function at which the thread will resume
     action: Action
 
 
@@ -83,7 +95,10 @@ _errands: dict[int, _Errand] = {}  # by thread
 
 @cache
 def _tool() -> int | None:
-    """Register with `sys.monitoring`. Returns None if this Python lacks it, or has no room."""
+    """Register with `sys.monitoring`, and return topomap's number as a tool there.
+
+    Return None if this Python lacks `sys.monitoring`, or other tools have taken the free numbers.
+    """
     if not _monitoring:
         return None
     for tool in _UNRESERVED_TOOLS:
@@ -95,9 +110,12 @@ def _tool() -> int | None:
 
 
 def _run_errand(code: CodeType, offset: int) -> object:
-    """Python calls this on any thread that runs an instruction of a watched function."""
-    if own := _errands.pop(_thread.get_ident(), None):
-        _call(own.action)
+    """Run the calling thread's errand, and stop watching instructions that no errand waits at.
+
+    Python calls this on any thread that runs an instruction of a watched function.
+    """
+    if own_errand := _errands.pop(threading.get_ident(), None):
+        _call_quietly(own_errand.action)
     awaited = [errand.offset for errand in list(_errands.values()) if errand.code is code]
     if not awaited:
         _monitoring.set_local_events(_tool(), code, 0)

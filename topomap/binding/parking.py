@@ -22,20 +22,27 @@ _ThreadMain = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
 # One process parks at most a sixteenth of the threads that may still be started, so that eight
 # ranks that park at once leave half to the job.
 _SHARE_OF_LIMIT = 16
+_NEVER_OVERCOMMIT = 2  # a value of vm.overcommit_memory
 
 
 class Runtime:
     """One loaded copy of libgomp. A process can have several, since wheels bring their own."""
 
     def __init__(self, file: str, loaded_under: CpuSet) -> None:
-        self._file, self._loaded_under = file, loaded_under
+        self._file = file
+        self._loaded_under = loaded_under  # the CPUs that libgomp counted
         self._team: _ParkedTeam | None = None
         self._inherited = 0  # A forked child's libgomp still counts its parent's parked threads.
 
+    @property
+    def _parked(self) -> int:
+        """The number of threads that this process has parked."""
+        return self._team.size if self._team else 0
+
     def narrow_to(self, cpus: CpuSet) -> bool:
-        """Park as many threads as this mask needs. Returns False if there is no room for them."""
+        """Park a thread for each CPU that this mask has lost. Return False if there is no room."""
         wanted = max(len(self._loaded_under) - len(cpus) - self._inherited, 0)
-        if wanted == (self._team.size if self._team else 0):
+        if wanted == self._parked:
             return True
         if self._team:
             self._team.release()
@@ -49,23 +56,30 @@ class Runtime:
         return self._team is not None
 
     def after_fork(self) -> None:
-        self._inherited += self._team.size if self._team else 0
+        """In a forked child, forget the team, whose threads exist only in the parent."""
+        self._inherited += self._parked
         self._team = None
 
 
 def _has_room(threads: int) -> bool:
-    """libgomp ends the process if it cannot start a thread, so no limit may be anywhere near."""
+    """Return whether this many threads can be started without coming near any limit.
+
+    The margin is wide, since libgomp ends the process if it cannot start a thread.
+    """
+    # Each thread reserves a stack, which counts wherever reserved memory is limited.
+    if any(_soft_limit(kind) is not None for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)):
+        return False
     files = Files(LiveRoot())
-    memory_limits = (resource.RLIMIT_AS, resource.RLIMIT_DATA)  # Each thread reserves a stack.
-    if any(resource.getrlimit(each)[0] != resource.RLIM_INFINITY for each in memory_limits):
+    if files.get("proc/sys/vm/overcommit_memory", int) == _NEVER_OVERCOMMIT:
         return False
-    if files.get("proc/sys/vm/overcommit_memory", int) == 2:  # The kernel does not overcommit.
-        return False
-    limits = {free_tasks(files), resource.getrlimit(resource.RLIMIT_NPROC)[0]}
-    return all(
-        limit in (None, resource.RLIM_INFINITY) or threads * _SHARE_OF_LIMIT <= (limit or 0)
-        for limit in limits
-    )
+    limits = (free_tasks(files), _soft_limit(resource.RLIMIT_NPROC))
+    return all(threads * _SHARE_OF_LIMIT <= limit for limit in limits if limit is not None)
+
+
+def _soft_limit(kind: int) -> int | None:
+    """Return this process's limit on a resource, or None if it has none."""
+    soft, _ = resource.getrlimit(kind)
+    return None if soft == resource.RLIM_INFINITY else soft
 
 
 class _Semaphore:
@@ -76,14 +90,15 @@ class _Semaphore:
         _libc.sem_init(self.memory, 0, 0)
 
     def wait(self) -> None:
-        while _libc.sem_wait(self.memory):  # A signal has interrupted it.
+        while _libc.sem_wait(self.memory):  # The wait fails if a signal interrupts it.
             pass
 
     def post(self) -> None:
         _libc.sem_post(self.memory)
 
 
-# A team's threads use its memory, so it must outlive a pin that an exception has cut short.
+# A team's threads use the team's memory. This set keeps each running team from being freed, even
+# if an exception cuts its pin short.
 _running: "set[_ParkedTeam]" = set()
 
 
@@ -94,9 +109,14 @@ class _ParkedTeam:
     """
 
     def __init__(self, openmp: ctypes.CDLL, size: int, start_on: CpuSet) -> None:
-        self.size, self._openmp, self._start_on = size, openmp, start_on
-        self._started, self._ending, self._members = _Semaphore(), _Semaphore(), _Semaphore()
-        self._leader, self._main = ctypes.c_void_p(), _ThreadMain(self._lead)
+        self.size = size  # the sleeping members, without the leader
+        self._openmp = openmp
+        self._start_on = start_on
+        self._started = _Semaphore()  # The leader posts this once it has started the team.
+        self._ending = _Semaphore()  # The leader sleeps on this until `release`.
+        self._members = _Semaphore()  # The members sleep on this until the leader wakes them.
+        self._leader = ctypes.c_void_p()  # a pthread_t
+        self._main = _ThreadMain(self._lead)
         _running.add(self)
         if error := _libc.pthread_create(ctypes.byref(self._leader), None, self._main, None):
             _running.remove(self)
@@ -104,6 +124,7 @@ class _ParkedTeam:
         self._started.wait()
 
     def _lead(self, argument: object) -> None:
+        """Start the team, sleep until `release`, and end the team. This is the leader's life."""
         try:
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             # The members spin until the last has started, which on a few CPUs would take seconds.
@@ -119,6 +140,7 @@ class _ParkedTeam:
         self._openmp.GOMP_parallel_end()
 
     def release(self) -> None:
+        """Wake the team, and wait until its leader has exited."""
         self._ending.post()
         _libc.pthread_join(self._leader, None)  # libgomp ends the members as their leader exits.
         _running.remove(self)

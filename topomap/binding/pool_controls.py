@@ -3,8 +3,12 @@
 import os
 import re
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from topomap.environ.state import THREADPOOLCTL
@@ -18,10 +22,13 @@ from topomap.model.thread_libraries import (
 )
 from topomap.sysfs.process import is_forked
 
-_OLDEST = (3, 7)  # Earlier releases of threadpoolctl can deadlock with dlopen.
+_OLDEST_THREADPOOLCTL = (3, 7)  # Earlier releases can deadlock with dlopen.
+_PRIVATE_NAME = "_topomap_threadpoolctl"
 
 
 class Pool(NamedTuple):
+    """A loaded library's thread pool, with the functions that get and set its size."""
+
     library: ThreadLibrary
     file: str  # the library's file, or the name of its Python module
     get: Callable[[], int]
@@ -30,12 +37,20 @@ class Pool(NamedTuple):
 
 
 def pool_files(libraries: Sequence[str]) -> list[str]:
-    """Return the loaded libraries that keep a pool of spinning threads."""
-    return [file for file in libraries if (library := library_of(file)) and library.spins]
+    """Return the files, among those of loaded libraries, that keep a pool of spinning threads."""
+    files = []
+    for file in libraries:
+        library = library_of(file)
+        if library and library.spins:
+            files.append(file)
+    return files
 
 
 def find_pools(files: Sequence[str]) -> list[Pool]:
-    """Return the pools that can be resized. Reading one may make its library count the CPUs."""
+    """Return the pools that can be resized. `files` is a result of `pool_files`.
+
+    Reading a pool's size may make its library count the CPUs, once and for all.
+    """
     torch = _torch_pool(files)
     pools = [pool for pool in (torch, _numba_pool()) if pool]
     return pools + list(_threadpoolctl_pools(files, has_torch=torch is not None))
@@ -49,7 +64,7 @@ def for_one_thread(pools: Sequence[Pool], files: Sequence[str]) -> list[Pool]:
 
 
 def for_other_threads(pools: Sequence[Pool], files: Sequence[str]) -> list[Pool]:
-    """As `for_one_thread`, for threads that may never have used PyTorch.
+    """Return the pools of `for_one_thread`, made safe for threads that have never used PyTorch.
 
     On such a thread, PyTorch's own call would fix the count at the process's present one. So the
     count is read from OpenMP, which is where PyTorch keeps it.
@@ -64,11 +79,21 @@ def for_other_threads(pools: Sequence[Pool], files: Sequence[str]) -> list[Pool]
 
 
 def _torch_pool(files: Sequence[str]) -> Pool | None:
-    """Only PyTorch's own call reaches its built-in MKL, and the threads that start later."""
+    """Return PyTorch's pool, or None if PyTorch is not imported.
+
+    It is set through `torch.set_num_threads`, since only that reaches PyTorch's built-in MKL, and
+    the threads that start later.
+    """
     names = getattr(sys.modules.get("torch"), "__dict__", {})
     if not {"get_num_threads", "set_num_threads"} <= names.keys():
         return None
-    pool = Pool(PYTORCH, "torch", names["get_num_threads"], names["set_num_threads"], True)
+    pool = Pool(
+        library=PYTORCH,
+        file="torch",
+        get=names["get_num_threads"],
+        set=names["set_num_threads"],
+        per_thread=True,
+    )
     # The hook of --follow notes which process imported PyTorch.
     if not is_forked() or names.get("_topomap_importer") == os.getpid():
         return pool
@@ -77,7 +102,7 @@ def _torch_pool(files: Sequence[str]) -> Pool | None:
 
 
 def _set_torch_quietly(files: Sequence[str], count: int) -> None:
-    """Set the calling thread's count. These calls only store the number."""
+    """Set PyTorch's count for the calling thread, by C calls that start no threads."""
     for name in ("omp_set_num_threads", "MKL_Set_Num_Threads_Local"):
         if function := _torch_function(files, name):
             function(count)
@@ -85,37 +110,40 @@ def _set_torch_quietly(files: Sequence[str], count: int) -> None:
 
 def _torch_function(files: Sequence[str], name: str) -> Any:
     """Return a C function of PyTorch, or of a library that it links to, or else None."""
-    import ctypes
+    import ctypes  # It is slow to import, and only a program with PyTorch needs it here.
 
     file = next(filter(PYTORCH.is_file, files), None)
     return getattr(ctypes.CDLL(file), name, None) if file else None
 
 
 def _numba_pool() -> Pool | None:
-    """numba is left alone until it has started its threads, since asking would start them."""
+    """Return numba's pool, or None until numba has started its threads, which asking would do."""
     parallel: Any = sys.modules.get("numba.np.ufunc.parallel")
     if not getattr(parallel, "_is_initialized", False):
         return None
 
     def set_count(count: int) -> None:
-        parallel.set_num_threads(min(count, parallel.NUM_THREADS))  # It refuses any more.
+        parallel.set_num_threads(min(count, parallel.NUM_THREADS))  # numba refuses any more.
 
-    return Pool(NUMBA, "numba", parallel.get_num_threads, set_count, True)
+    return Pool(
+        library=NUMBA, file="numba", get=parallel.get_num_threads, set=set_count, per_thread=True
+    )
 
 
 def _threadpoolctl_pools(files: Sequence[str], has_torch: bool) -> Iterator[Pool]:
+    """Yield the pools that threadpoolctl finds: those of OpenMP and of the BLAS libraries."""
     if not files or not _threadpoolctl():
         return
-    import warnings
-
     with warnings.catch_warnings(action="ignore"):  # Its advice is not about the placement.
         controllers = _threadpoolctl().ThreadpoolController().lib_controllers
     for controller in controllers:
-        if not (library := library_of(controller.filepath)):
+        library = library_of(controller.filepath)
+        if not library:
             continue
         is_openmp = library in OPENMP_RUNTIMES
         yield Pool(
-            library=PYTORCH if is_openmp and has_torch else library,  # Its count is OpenMP's.
+            # PyTorch keeps its count in OpenMP, so that pool is sized as PyTorch's is.
+            library=PYTORCH if is_openmp and has_torch else library,
             file=controller.filepath,
             get=partial(_get_count, controller),
             set=partial(_set_count, controller, library),
@@ -124,43 +152,54 @@ def _threadpoolctl_pools(files: Sequence[str], has_torch: bool) -> Iterator[Pool
 
 
 def _get_count(controller: Any) -> int:
+    """Return the size of a threadpoolctl controller's pool, or 0 if the library does not say."""
     return int(controller.get_num_threads() or 0)
 
 
 def _set_count(controller: Any, library: ThreadLibrary, count: int) -> None:
-    if library is MKL:  # threadpoolctl sets only the calling thread's count.
+    """Set the size of a threadpoolctl controller's pool."""
+    if library is MKL:  # threadpoolctl would set only the calling thread's count.
         controller.dynlib.MKL_Set_Num_Threads(count)
     # MKL's count for one thread outranks the above, so none is set unless there is one already.
     if controller.get_num_threads() != count:
         controller.set_num_threads(count)
-    # Otherwise threadpoolctl would ignore the limits that the program sets on other threads.
-    getattr(controller, "clear_controlling_thread", lambda: None)()
+    if hasattr(controller, "clear_controlling_thread"):
+        # Without this, threadpoolctl would ignore limits that the program sets on other threads.
+        controller.clear_controlling_thread()
 
 
 def has_threadpoolctl() -> bool:
+    """Return whether a recent enough threadpoolctl can be loaded."""
     return _threadpoolctl() is not None
 
 
 def find_threadpoolctl() -> str | None:
-    """Its file: the one that `--follow` named, perhaps in a zip file, or this environment's."""
+    """Return the path of the threadpoolctl that topomap would load, or None if there is none."""
     spec = _threadpoolctl_spec()
     return spec.origin if spec else None
 
 
 def _threadpoolctl_spec() -> Any:
-    from importlib.machinery import PathFinder
-    from importlib.util import find_spec
+    """Return threadpoolctl's import spec, or None.
 
-    named = os.path.dirname(os.environ.get(THREADPOOLCTL, ""))
-    return (named and PathFinder.find_spec("threadpoolctl", [named])) or find_spec("threadpoolctl")
+    The copy that `--follow` named, which may be in a zip file, goes before this environment's own.
+    """
+    folder = os.path.dirname(os.environ.get(THREADPOOLCTL, ""))
+    named = PathFinder.find_spec("threadpoolctl", [folder]) if folder else None
+    return named or find_spec("threadpoolctl")
 
 
 @cache
 def _threadpoolctl() -> Any:
-    """The module, or None. It is loaded under another name, so a program never finds ours."""
-    if not (spec := _threadpoolctl_spec()):
+    """Return the module threadpoolctl, or None if it is missing or too old.
+
+    It is loaded under a private name, so that the program's own import never finds topomap's copy.
+    """
+    spec = _threadpoolctl_spec()
+    if not spec:
         return None
-    module = sys.modules["_topomap_threadpoolctl"] = type(sys)("_topomap_threadpoolctl")
+    module = ModuleType(_PRIVATE_NAME)
+    sys.modules[_PRIVATE_NAME] = module
     exec(spec.loader.get_code(spec.name), vars(module))
-    version = tuple(map(int, re.findall(r"\d+", getattr(module, "__version__", ""))[:2]))
-    return module if version >= _OLDEST else None
+    major_and_minor = re.findall(r"\d+", getattr(module, "__version__", ""))[:2]
+    return module if tuple(map(int, major_and_minor)) >= _OLDEST_THREADPOOLCTL else None
