@@ -37,9 +37,11 @@ def add_arguments(parser: Parser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
-    size = args.size << 20
-    hidden = not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, disable=hidden) as progress:
+    size = args.size * 2**20  # in bytes
+    on_terminal = sys.stderr.isatty()
+    with Progress(
+        console=Console(stderr=True), transient=True, disable=not on_terminal
+    ) as progress:
         task = progress.add_task("measuring", total=None)
 
         def advance(done: int, total: int) -> None:

@@ -29,7 +29,7 @@ _FORMATS = {
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("selectors", metavar="SELECTOR", nargs="+")
-    parser.choice("--format", (*_FORMATS, "count", "nodes"), "default: list", "list")
+    parser.choice("--format", (*_FORMATS, "count", "nodes"), "default: list", default="list")
     parser.flag("--no-smt", "keep one thread of each core")
     add_machine_arguments(parser)
 

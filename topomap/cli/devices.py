@@ -8,10 +8,12 @@ examples:
 """
 
 import argparse
+from collections.abc import Sequence
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
 from topomap.decision.plan import network_of
 from topomap.discovery.holders import claims
+from topomap.discovery.machine import Machine
 from topomap.discovery.selectors.expressions import evaluate
 from topomap.discovery.selectors.forms import selector_warnings
 from topomap.model.errors import Notices, listing
@@ -35,22 +37,42 @@ def main(args: argparse.Namespace) -> int:
     devices = machine.devices_near(*args.near) if args.near else machine.devices
     warnings = Notices(machine.warnings)
     if args.near:
-        warnings.extend(selector_warnings(machine, evaluate(machine, args.near)[1]))
-        if lost := [d.name for d in machine.devices if d.locality == "unknown"]:
-            message = f"left out, since not known to be near: {listing(lost)}"
-            warnings.add("locality-unknown", message)
-        if offline := [d.name for d in machine.devices if not d.cpus]:
-            warnings.add("no-near-cpus", f"left out, since near no online CPU: {listing(offline)}")
+        warnings.extend(_near_warnings(machine, args.near))
     network = network_of(machine)
-    nics = [network.choice((d.pci,), d.cpus).names if d.pci else () for d in devices]
+    nics = [
+        network.choice((device.pci,), device.cpus).names if device.pci else () for device in devices
+    ]
     holders = claims(machine)
     if args.json:
         return finish(devices_document(devices, nics, holders), warnings)
-    platforms = {d.selector: p.name for p in machine.drivers.platforms for d in p.devices}
-    parts = [devices_table(devices, nics, platforms)] if devices else []
-    whole = (d for d in devices if d.pci and not d.parent)
-    if held := [f"{d.name} is {holders[d.pci]}" for d in whole if d.pci in holders]:
-        parts.append("\n".join(held))
+
+    platform_names = {
+        device.selector: platform.name
+        for platform in machine.drivers.platforms
+        for device in platform.devices
+    }
+    paragraphs = []
+    if devices:
+        paragraphs.append(devices_table(devices, nics, platform_names))
+    claimed = [
+        f"{device.name} is {holders[device.pci]}"
+        for device in devices
+        if device.pci and not device.parent and device.pci in holders
+    ]
+    if claimed:
+        paragraphs.append("\n".join(claimed))
     if not any(device.kind == "gpu" for device in devices):
-        parts.append("No GPU is near that." if machine.gpus else _NO_GPU)
-    return finish("\n\n".join(parts), warnings)
+        paragraphs.append("No GPU is near that." if machine.gpus else _NO_GPU)
+    return finish("\n\n".join(paragraphs), warnings)
+
+
+def _near_warnings(machine: Machine, near: Sequence[str]) -> Notices:
+    """Return the warnings about the selectors of --near, and the devices that it cannot judge."""
+    _, named = evaluate(machine, near)
+    warnings = Notices(selector_warnings(machine, named))
+    if unknown := [device.name for device in machine.devices if device.locality == "unknown"]:
+        message = f"left out, since not known to be near: {listing(unknown)}"
+        warnings.add("locality-unknown", message)
+    if offline := [device.name for device in machine.devices if not device.cpus]:
+        warnings.add("no-near-cpus", f"left out, since near no online CPU: {listing(offline)}")
+    return warnings

@@ -13,9 +13,11 @@ import argparse
 import sys
 
 from topomap.cli.common import Parser, complain, finish
-from topomap.health.fleet import Diff, diff
+from topomap.health.fleet import Diff, Group, diff
 from topomap.model.errors import listing
 from topomap.views.text import bold, counted, wrap
+
+_CLEAR_LINE = "\r\x1b[K"
 
 
 def add_arguments(parser: Parser) -> None:
@@ -25,50 +27,56 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    result = diff(
-        *args.machines, progress=_progress if sys.stderr and sys.stderr.isatty() else None
-    )
-    for each in result.unreadable:
-        complain(each.error if each.machine in each.error else f"{each.machine}: {each.error}")
-    groups = [
-        {
-            "machines": group.machines,
-            "differences": [
-                {"what": d.what, "expected": d.expected, "found": d.found}
-                for d in group.differences
-            ],
-        }
-        for group in result.groups
-    ]
-    document = {"groups": groups, "unreadable": [each._asdict() for each in result.unreadable]}
-    finish(document if args.json else _text(result))
-    return 2 if result.unreadable else int(len(groups) > 1)
+    on_terminal = sys.stderr and sys.stderr.isatty()
+    result = diff(*args.machines, progress=_show_progress if on_terminal else None)
+    for failure in result.unreadable:
+        if failure.machine in failure.error:
+            complain(failure.error)
+        else:
+            complain(f"{failure.machine}: {failure.error}")
+    finish(_document(result) if args.json else _text(result))
+    if result.unreadable:
+        return 2
+    return 1 if len(result.groups) > 1 else 0
 
 
-def _progress(done: int, total: int) -> None:
-    print(
-        "\r\x1b[K" + (f"read {done} of {total}" if done < total else ""),
-        end="",
-        file=sys.stderr,
-        flush=True,
-    )
+def _show_progress(done: int, total: int) -> None:
+    """Rewrite the terminal's last line with the count of machines read, and clear it at the end."""
+    line = f"read {done} of {total}" if done < total else ""
+    print(_CLEAR_LINE + line, end="", file=sys.stderr, flush=True)
+
+
+def _document(result: Diff) -> dict[str, object]:
+    """Return what --json prints."""
+    groups = []
+    for group in result.groups:
+        differences = [
+            {"what": difference.what, "expected": difference.expected, "found": difference.found}
+            for difference in group.differences
+        ]
+        groups.append({"machines": group.machines, "differences": differences})
+    return {"groups": groups, "unreadable": [failure._asdict() for failure in result.unreadable]}
 
 
 def _text(result: Diff) -> str:
+    """Return the report for people: the largest group, and then a paragraph for each other one."""
     if not result.groups:
         return "No machine could be read."
     norm, *others = result.groups
     count = len(norm.machines)
     if not others:
         return f"All {count} machines are alike." if count > 1 else "Nothing could be compared."
-    blocks = [
-        wrap(f"The norm, {counted(count, 'machine')}: {listing(norm.machines, 3)}", rest="  ")
-    ]
-    for group in others:
-        lines = [bold(wrap(f"{', '.join(group.machines)}:"))]
-        for each in group.differences:
-            names = f" ({listing(each.devices, 4)})" if each.devices else ""
-            line = f"{each.what}{names}: {each.found}; expected {each.expected}"
-            lines.append(wrap(line, "  ", "    "))
-        blocks.append("\n".join(lines))
-    return "\n\n".join(blocks)
+    heading = wrap(f"The norm, {counted(count, 'machine')}: {listing(norm.machines, 3)}", rest="  ")
+    return "\n\n".join([heading, *map(_group_text, others)])
+
+
+def _group_text(group: Group) -> str:
+    """Return a group's machines, and a line for each way in which they differ from the norm."""
+    lines = [bold(wrap(f"{', '.join(group.machines)}:"))]
+    for difference in group.differences:
+        subject = difference.what
+        if difference.devices:
+            subject += f" ({listing(difference.devices, 4)})"
+        line = f"{subject}: {difference.found}; expected {difference.expected}"
+        lines.append(wrap(line, "  ", "    "))
+    return "\n".join(lines)

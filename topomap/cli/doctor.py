@@ -18,6 +18,7 @@ from topomap.model.errors import listing, quoted
 from topomap.views import findings as views
 from topomap.views.metrics import metrics
 
+# The code of the machine's warning that says the same as a finding, where the two codes differ.
 _WARNING_OF = {"locality-hidden": "locality-unknown", "opencl-broken": "opencl-unavailable"}
 
 
@@ -32,17 +33,19 @@ def add_arguments(parser: Parser) -> None:
             flag, metavar="CODE,...", type=_codes, action="extend", default=[], help=text
         )
     forms = ("text", "json", "prometheus", "line")
-    parser.choice("--format", forms, "default: text; line gives a drain reason", "text")
+    parser.choice("--format", forms, "default: text; line gives a drain reason", default="text")
     parser.flag("--verbose", "list every check that a recording has no data for")
     add_machine_arguments(parser)
 
 
 def _codes(text: str) -> list[str]:
+    """Return the codes in a list that has commas or spaces. Refuse a code that no finding has."""
     codes = word(text).replace(",", " ").split()
-    for code in (code for code in codes if code not in CODES):
-        like = difflib.get_close_matches(code, CODES, 1)
-        hint = f"did you mean {like[0]}?" if like else f"the codes are {', '.join(CODES)}"
-        raise argparse.ArgumentTypeError(f"no finding has the code {quoted(code)}; {hint}")
+    for code in codes:
+        if code not in CODES:
+            like = difflib.get_close_matches(code, CODES, 1)
+            hint = f"did you mean {like[0]}?" if like else f"the codes are {', '.join(CODES)}"
+            raise argparse.ArgumentTypeError(f"no finding has the code {quoted(code)}; {hint}")
     return codes
 
 
@@ -53,7 +56,8 @@ def main(args: argparse.Namespace) -> int:
     found = report(machine) if args.expect is None else against(machine, load(args.expect))
     findings, unchecked = with_policy(found, args.ignore, args.fail_on)
     result: str | dict[str, object]
-    match "json" if args.json else args.format:
+    form = "json" if args.json else args.format
+    match form:
         case "json":
             result = views.document(findings, unchecked)
         case "prometheus":
@@ -62,7 +66,8 @@ def main(args: argparse.Namespace) -> int:
             result = views.line(findings)
         case _:
             result = views.text(machine, findings, unchecked, args.verbose)
-    # What is a finding is not also a warning.
-    told = {_WARNING_OF.get(finding.code, finding.code) for finding in found[0]}
-    finish(result, [notice for notice in machine.warnings if notice.code not in told])
-    return int(not is_healthy(findings))
+    # A warning that repeats a finding is left out, even if --ignore has dropped that finding.
+    all_findings, _ = found
+    repeated = {_WARNING_OF.get(finding.code, finding.code) for finding in all_findings}
+    finish(result, [notice for notice in machine.warnings if notice.code not in repeated])
+    return 0 if is_healthy(findings) else 1

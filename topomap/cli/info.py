@@ -22,8 +22,8 @@ def add_arguments(parser: Parser) -> None:
 def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
     only = machine.device(args.selector) if args.selector else None
-    listing = list_platforms(machine, only)
-    if only and not listing:
+    platforms = list_platforms(machine, only)
+    if only and not platforms:
         raise SelectorError(f"no OpenCL driver offers {only.name}; `topomap doctor` may say why")
-    result = info_document(listing) if args.json else info_text(listing, args.verbose)
+    result = info_document(platforms) if args.json else info_text(platforms, args.verbose)
     return finish(result, warnings_so_far(machine))

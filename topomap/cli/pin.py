@@ -31,9 +31,11 @@ def add_arguments(parser: Parser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
-    near = targets(machine, ",".join(args.near)) if any(args.near or ()) else []
+    names_devices = args.near and any(args.near)  # An empty --near counts as none.
+    near = targets(machine, ",".join(args.near)) if names_devices else []
     notices = warnings_for(machine, near or None)
-    if disabled := is_disabled(machine.env):
+    disabled = is_disabled(machine.env)
+    if disabled:
         notices.add("disabled", "TOPOMAP_DISABLE is set, so nothing is moved")
     dry_run = args.dry_run or disabled
     moves = move(
@@ -45,28 +47,42 @@ def main(args: argparse.Namespace) -> int:
         migrate=args.migrate,
         dry_run=dry_run,
     )
-    entries = [
-        {
-            "pid": each.before.pid,
-            "cpus": str(each.cpus),
-            "memory_nodes": each.memory_nodes,
-            "before": process_document(each.before),
-            "after": each.after and process_document(each.after),
-        }
-        for each in moves
-    ]
-    finish({"moves": entries} if args.json else "\n".join(map(_text, moves)), notices)
-    return int(bool(args.strict and notices.faults))
+    if args.json:
+        finish({"moves": [_document(process_move) for process_move in moves]}, notices)
+    else:
+        finish("\n".join(_text(process_move) for process_move in moves), notices)
+    return 1 if args.strict and notices.faults else 0
 
 
-def _text(each: Move) -> str:
-    def state(process: Process) -> str:
-        return f"CPUs {process.cpus}, memory {memory_text(process)}, {process.verdict}"
+def _document(process_move: Move) -> dict[str, object]:
+    """Return what --json prints for one process."""
+    return {
+        "pid": process_move.before.pid,
+        "cpus": str(process_move.cpus),
+        "memory_nodes": process_move.memory_nodes,
+        "before": process_document(process_move.before),
+        "after": process_document(process_move.after) if process_move.after else None,
+    }
 
-    old = each.before
-    planned = f"CPUs {each.cpus}, memory node {numbers(each.memory_nodes)} (dry run)"
-    after = "not moved" if each.stays else state(each.after) if each.after else planned
+
+def _text(process_move: Move) -> str:
+    """Return three lines for people: which process it is, where it was, and where it is now."""
+    if process_move.stays:
+        after = "not moved"
+    elif process_move.after:
+        after = _whereabouts(process_move.after)
+    else:
+        nodes = numbers(process_move.memory_nodes)
+        after = f"CPUs {process_move.cpus}, memory node {nodes} (dry run)"
+    process = process_move.before
+    devices = ",".join(device.name for device in process.devices)
     return (
-        f"{old.pid} ({old.name}), near {','.join(device.name for device in old.devices)}\n"
-        f"  before: {state(old)}\n  after:  {after}"
+        f"{process.pid} ({process.name}), near {devices}\n"
+        f"  before: {_whereabouts(process)}\n"
+        f"  after:  {after}"
     )
+
+
+def _whereabouts(process: Process) -> str:
+    """Return a process's CPUs, its memory and the verdict on them, in words."""
+    return f"CPUs {process.cpus}, memory {memory_text(process)}, {process.verdict}"

@@ -35,6 +35,7 @@ def main(args: argparse.Namespace) -> int:
     if args.source and os.path.exists(args.file) and os.path.samefile(args.file, args.source):
         raise UsageError(f"{args.file} is also the source, and would lose what is not recorded")
     record(args.file, machine)
-    sizes = counted(len(machine.cpus), "CPU"), counted(len(machine.gpus), "GPU")
-    text = printable(f"Recorded {' and '.join(sizes)} in {args.file}")
+    cpus = counted(len(machine.cpus), "CPU")
+    gpus = counted(len(machine.gpus), "GPU")
+    text = printable(f"Recorded {cpus} and {gpus} in {args.file}")
     return finish({"file": args.file} if args.json else text, machine.warnings)

@@ -45,16 +45,22 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _json(event: Event) -> str:
-    sets = {name: text(getattr(event, name)) for name in ("pci", "cpus", "previous_cpus")}
-    return json.dumps(
-        {"schema": SCHEMA, "time": time.time(), **event._asdict(), **sets, "warnings": []}
-    )
+    """Return an event as one line of JSON."""
+    document = {"schema": SCHEMA, "time": time.time(), **event._asdict(), "warnings": []}
+    document["pci"] = text(event.pci)
+    document["cpus"] = text(event.cpus)
+    document["previous_cpus"] = text(event.previous_cpus)
+    return json.dumps(document)
 
 
 def _text(event: Event) -> str:
+    """Return an event as one line for people."""
     line = f"{time.strftime('%H:%M:%S')}  {event.action:<7}  {event.kind}  {event.name}"
-    line += f"  {event.pci}" if event.pci else ""
+    if event.pci:
+        line += f"  {event.pci}"
     line += f"  node {numbers(event.numa_nodes, '?')}"
     if event.previous_cpus and event.previous_cpus != event.cpus:
-        return f"{line}  CPUs {event.previous_cpus} -> {event.cpus}"
-    return f"{line}  CPUs {event.cpus}" if event.pci else line
+        line += f"  CPUs {event.previous_cpus} -> {event.cpus}"
+    elif event.pci:
+        line += f"  CPUs {event.cpus}"
+    return line
