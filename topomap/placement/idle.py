@@ -14,13 +14,16 @@ def idle_nodes(
     machine: Machine, placements: Sequence[Placement], options: Options
 ) -> Iterator[Notice]:
     """Yield advice if `--widen package` would put whole idle nodes to work."""
-    local = (each for each in placements if each.fit == "local")
-    on_gpus = [each.cpus for each in local if any(n.startswith("gpu:") for n in each.devices)]
+    on_gpus = [
+        worker.cpus
+        for worker in placements
+        if worker.fit == "local" and any(name.startswith("gpu:") for name in worker.devices)
+    ]
     if not on_gpus or options["widen"] or options["cores_per_worker"]:
         return
-    used = CpuSet().union(*(each.cpus for each in placements))
+    used = CpuSet().union(*(worker.cpus for worker in placements))
     near_gpus = CpuSet().union(*(gpu.cpus for gpu in machine.gpus))
-    packages = (each for each in machine.packages if any(each & cpus for cpus in on_gpus))
+    packages = (package for package in machine.packages if any(package & cpus for cpus in on_gpus))
     usable = CpuSet().union(*usable_cores(machine, machine.allowed_cpus | used, options))
     within_reach = usable & CpuSet().union(*packages)
     idle = CpuSet(

@@ -17,9 +17,11 @@ from topomap.model.parts import NumaNode, cpus_near, memory_home, nearest, nodes
 from topomap.placement.mapping import selectors_in
 from topomap.placement.values import Placement
 
+_LOCAL_DISTANCE = 10  # what firmware gives as the distance from a node to itself
+
 
 def memory_nodes(machine: Machine, cpus: CpuSet) -> tuple[int, ...]:
-    """The nodes of `cpus`, with the nearest usable ones in place of any that is not."""
+    """Return the nodes of `cpus`, with the nearest usable nodes in place of any unusable one."""
     allowed = set(machine.allowed_nodes)
 
     def of_kind(kind: str) -> list[NumaNode]:
@@ -29,21 +31,21 @@ def memory_nodes(machine: Machine, cpus: CpuSet) -> tuple[int, ...]:
     homes = nodes_of(cpus, machine.numa_nodes)
     described = any(node.distances or node.memory_bytes for node in machine.numa_nodes)
     if not described and cpus - CpuSet().union(*(node.cpus for node in machine.numa_nodes)):
-        return ()  # they may be on a node that is hidden from us
+        return ()  # The CPUs may be on a node that is hidden from us.
     chosen = [] if homes else usable
     for node in machine.numa_nodes:
         if node.id in homes:
             chosen += [node] if node in usable else nearest(node, usable)
         elif node.id in allowed and node.memory_kind in ("ordinary", "special"):
             # Memory that is as near as a node's own, as under numa=fake, counts as that node's.
-            chosen += [
-                node for home in homes if home in node.initiators and node.distances.get(home) == 10
-            ]
+            served = [home for home in homes if home in node.initiators]
+            if any(node.distances.get(home) == _LOCAL_DISTANCE for home in served):
+                chosen.append(node)
     return tuple(sorted({node.id for node in chosen}))
 
 
 def memory_beside(machine: Machine, cpus: CpuSet) -> list[NumaNode]:
-    """The nodes without CPUs, such as HBM and CXL memory, that belong to any of `cpus`."""
+    """Return the nodes without CPUs, such as HBM and CXL memory, that belong to any of `cpus`."""
     return [node for node in machine.numa_nodes if memory_home(node, machine.numa_nodes) & cpus]
 
 
@@ -53,56 +55,77 @@ def with_memory_nodes(
     given: NumbersOrSelectors | None,
     notices: Notices,
 ) -> list[Placement]:
-    """With nothing given, a target such as numa:8, which has only memory, names itself."""
+    """Return the placements with the nodes that `--memory-nodes` chooses, given as `given`.
+
+    Without that option, a worker whose target has only memory, such as numa:8, gets that memory.
+    A worker for which nothing is chosen keeps its nodes.
+    """
     value = None if given is None else numbers_or_text(given)
     text = value if isinstance(value, str | None) else ",".join(map(str, value))
-    bare = CpuSet(n.id for n in machine.numa_nodes if not n.cpus and n.memory_kind != "none")
+    memory_only = CpuSet(n.id for n in machine.numa_nodes if not n.cpus and n.memory_kind != "none")
 
     @cache
     def choose(homes: tuple[int, ...], devices: tuple[str, ...]) -> tuple[int, ...]:
         if text is None:
-            named = [CpuSet(name[5:]) if name.startswith("numa:") else None for name in devices]
-            is_bare = all(nodes and nodes <= bare for nodes in named)
-            wanted = set(CpuSet().union(*filter(None, named))) if is_bare else set()
+            wanted = _targeted_nodes(devices, memory_only)
         elif text.strip().lower() == "fast":
-            nodes = (node for node in machine.numa_nodes if node.id in homes)
-            wanted = {each for node in nodes for each in _fastest(machine, node.cpus, notices)}
+            wanted = set()
+            for node in machine.numa_nodes:
+                if node.id in homes:
+                    wanted.update(_fastest(machine, node.cpus, notices))
         else:
             wanted = _named(machine, text)
         return _allowed(machine, wanted, notices)
 
-    return [
-        each._replace(
-            memory_nodes=choose(nodes_of(each.cpus, machine.numa_nodes), each.devices)
-            or each.memory_nodes
-        )
-        for each in placements
-    ]
+    result = []
+    for worker in placements:
+        chosen = choose(nodes_of(worker.cpus, machine.numa_nodes), worker.devices)
+        result.append(worker._replace(memory_nodes=chosen or worker.memory_nodes))
+    return result
+
+
+def _targeted_nodes(devices: Iterable[str], memory_only: CpuSet) -> set[int]:
+    """Return the nodes that a worker's targets name, if all its targets are in `memory_only`."""
+    targeted: set[int] = set()
+    for name in devices:
+        nodes = CpuSet(name.removeprefix("numa:")) if name.startswith("numa:") else CpuSet()
+        if not nodes or not nodes <= memory_only:
+            return set()
+        targeted.update(nodes)
+    return targeted
 
 
 def nodes_near(
     machine: Machine, selectors: Iterable[str | Device], notices: Notices
 ) -> tuple[int, ...]:
-    """For memory that is to be near some things. A node means its own memory, if it has any."""
+    """Return the nodes for memory that is to be near what the selectors name.
+
+    A selector for a node means that node's own memory, if it has any.
+    """
     nodes = machine.numa_nodes
-    devices, homes = list[Device](), set[int]()
+    devices: list[Device] = []
+    homes: set[int] = set()
     for selector in selectors_in(list(selectors)):
-        devices += (found := targets(machine, selector))
+        found = targets(machine, selector)
+        devices += found
         text = re.sub(r"\s", "", as_text(selector).lower())
-        # A selector for a node without CPUs stands for the nearest CPUs, and so for their node.
+        # For a node without CPUs, `found` has the nearest CPUs and their node. So go by the text.
         if match := re.fullmatch(r"(?:numa|node|numanode):([0-9,-]+)", text):
-            homes.update(n.id for n in nodes for each in parse_indices(match[1])[0] if n.id in each)
+            ranges, _ = parse_indices(match[1])
+            homes.update(node.id for node in nodes if any(node.id in span for span in ranges))
         else:
             homes.update(node for device in found for node in device.numa_nodes)
     notices.extend(n for n in warnings_for(machine, devices) if n.code != "node-without-cpus")
-    empty = [node for node in nodes if node.id in homes and node.memory_kind == "none"]
-    for node in empty:
-        homes = homes - {node.id} | set(memory_nodes(machine, cpus_near(node, nodes)))
+    without_memory = [node for node in nodes if node.id in homes and node.memory_kind == "none"]
+    for node in without_memory:
+        homes.discard(node.id)
+        homes.update(memory_nodes(machine, cpus_near(node, nodes)))
     cpus = CpuSet().union(*(nearest_cpus(device, nodes) for device in devices))
     return _allowed(machine, homes, notices) or memory_nodes(machine, cpus)
 
 
 def _allowed(machine: Machine, wanted: set[int], notices: Notices) -> tuple[int, ...]:
+    """Return the wanted nodes that the cpuset allows, and warn of the others."""
     if denied := CpuSet(wanted.difference(machine.allowed_nodes)):
         message = f"the cpuset does not allow memory on node {denied}"
         notices.add("memory-policy", f"{message}, only on {CpuSet(machine.allowed_nodes)}")
@@ -110,7 +133,8 @@ def _allowed(machine: Machine, wanted: set[int], notices: Notices) -> tuple[int,
 
 
 def _named(machine: Machine, text: str) -> set[int]:
-    nodes, wanted = {node.id: node for node in machine.numa_nodes}, set()
+    """Return the nodes that a list of selectors names, or that are near what it names."""
+    wanted: set[int] = set()
     for selector in split(text) or [text]:
         if selector.strip().lower() in ("hbm", "mcdram"):
             raise SelectorError(f"no node {quoted(selector)}: write 'fast', or as in numa:8")
@@ -123,18 +147,19 @@ def _named(machine: Machine, text: str) -> set[int]:
         except NoMatch as cause:
             raise SelectorError(f"no node {quoted(selector)}: {cause}") from None
         for end in ends:
-            machine.device(f"numa:{end}")
-        named = [node for node in nodes.values() if any(node.id in each for each in ranges)]
-        # A GPU's memory is used only where no other is named.
-        usable = [n.id for n in named if n.memory_kind in ("ordinary", "special")]
-        if not (usable := usable or [n.id for n in named if n.memory_kind == "gpu"]):
+            machine.device(f"numa:{end}")  # This raises an error if there is no such node.
+        named = [node for node in machine.numa_nodes if any(node.id in span for span in ranges)]
+        usable = [node.id for node in named if node.memory_kind in ("ordinary", "special")]
+        if not usable:  # A GPU's memory is used only where no other memory is named.
+            usable = [node.id for node in named if node.memory_kind == "gpu"]
+        if not usable:
             raise PlanError(f"{quoted(selector)} has no memory")
         wanted |= set(usable)
     return wanted
 
 
 def _fastest(machine: Machine, cpus: CpuSet, notices: Notices) -> list[int]:
-    """Among the memory of one node's CPUs."""
+    """Return the fastest of the nodes that belong to some CPUs, and warn of unknown speeds."""
     own = memory_nodes(machine, cpus)
     usual = [node for node in machine.numa_nodes if node.id in own]
     others = [n for n in memory_beside(machine, cpus) if n.id in machine.allowed_nodes]
@@ -151,4 +176,5 @@ def _fastest(machine: Machine, cpus: CpuSet, notices: Notices) -> list[int]:
 
 
 def _is_comparable(node: NumaNode, usual: list[NumaNode]) -> bool:
-    return bool(node.technology) or all(each.bandwidth for each in (node, *usual))
+    """Say whether firmware tells enough to know if a node is faster than the usual nodes."""
+    return bool(node.technology) or all(other.bandwidth for other in (node, *usual))

@@ -2,34 +2,43 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device, nearest_cpus
+from topomap.model.device import Device
 from topomap.model.errors import listing
-from topomap.placement.cores import Preference, divide, ordered_cores
+from topomap.placement.cores import Preference, divide
 from topomap.placement.mapping import Gpus
 from topomap.placement.memory import memory_nodes
 from topomap.placement.options import DEFAULTS, Options, check_count
+from topomap.placement.shares import (
+    cores_within,
+    even_shares,
+    has_known_locality,
+    is_cpu_set,
+    preferences_of,
+    widened_shares,
+)
 from topomap.placement.sharing import SharedCores, Slice
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Fit, Placement, Plan
 
 
 class Planner:
-    """Divides the usable cores among `allowed`. It reads only the options that filter cores."""
+    """Divides the usable cores of `allowed` among workers. `options` only filter the cores."""
 
     def __init__(
         self, machine: Machine, allowed: CpuSet, options: Options = DEFAULTS, isolated: bool = False
     ) -> None:
-        """`isolated` lets isolated CPUs be used, whatever the options say."""
-        self._machine, self._allowed = machine, allowed
+        """With `isolated`, the CPUs of `isolcpus` are usable whatever the options say."""
+        self._machine = machine
+        self._allowed = allowed
         self._usable = partial(usable_cores, machine, options=options, isolated=isolated)
         self.cores = self._usable(allowed)
         # A dry run asks about each GPU in turn, and the slices are the same for all.
         self._slice_cpus = cache(self._find_slice_cpus)
-        self._shared: tuple[Gpus, SharedCores] | None = None
+        self._shared_cores = lru_cache(maxsize=1)(self._find_shared_cores)
 
     def place(
         self,
@@ -39,76 +48,101 @@ class Planner:
         widen: bool = False,
         slices: Gpus | None = None,
     ) -> Plan:
-        """One placement for each worker's GPUs, of `count` cores or else an even share.
+        """Return a placement for each worker's GPUs, of `count` cores or else an even share.
 
-        With `slices`, each of those GPUs has a slice, and a worker keeps to its own GPUs'.
+        With `slices`, each of those GPUs has a slice, and a worker keeps to its own GPUs' slices.
         """
         check_count("cores per worker", count)
-        machine, cores = self._machine, self.cores
         if slices is not None and any(assigned):
-            preferences = self._slices(assigned, slices, widen)
+            preferences = self._slice_preferences(assigned, slices, widen)
             own = CpuSet().union(*(preference.cpus for preference in preferences))
-            shares = divide(machine, _within(cores, own), preferences, count)
+            shares = divide(self._machine, cores_within(self.cores, own), preferences, count)
         else:
-            if count:
-                shares = divide(machine, cores, _preferences(machine, assigned, cores), count)
-            else:
-                shares = _divide_with_floor(machine, assigned, cores)
-            shares = _widened(machine, assigned, cores, shares, count) if widen else shares
-        return describe(machine, assigned, self._on_target(assigned, shares, count), widened=widen)
+            shares = self._shares(assigned, count, widen)
+        shares = self._kept_on_target(assigned, shares, count)
+        return describe(self._machine, assigned, shares, widened=widen)
 
-    def _on_target(
+    def shared_cores(self, owners: Gpus) -> SharedCores:
+        """Return the shared cores of a machine on which these GPUs have slices."""
+        return self._shared_cores(owners)
+
+    def _shares(self, assigned: Sequence[Gpus], count: int | None, widen: bool) -> list[CpuSet]:
+        """Return each worker's CPUs, where the workers may divide all the usable cores."""
+        machine = self._machine
+        cores = self.cores
+        if count:
+            shares = divide(machine, cores, preferences_of(machine, assigned, cores), count)
+        else:
+            shares = even_shares(machine, assigned, cores)
+        return widened_shares(machine, assigned, cores, shares, count) if widen else shares
+
+    def _kept_on_target(
         self, assigned: Sequence[Gpus], shares: list[CpuSet], count: int | None
     ) -> list[CpuSet]:
-        """A target that is a set of CPUs is never left, even if its workers have to share them."""
-        for gpus in dict.fromkeys(gpus for gpus in assigned if _is_cpu_set(gpus)):
-            target = self._allowed & CpuSet().union(*(device.cpus for device in gpus))
-            ranks = [rank for rank, theirs in enumerate(assigned) if theirs == gpus]
+        """Return the shares, with each worker whose target is a set of CPUs moved inside that set.
+
+        Such a target is never left, even if its workers have to share its CPUs.
+        """
+        for targets in dict.fromkeys(filter(is_cpu_set, assigned)):
+            target = self._allowed & CpuSet().union(*(region.cpus for region in targets))
+            ranks = [rank for rank, theirs in enumerate(assigned) if theirs == targets]
             if target and not all(shares[rank] <= target for rank in ranks):
-                inside = _within(self.cores, target) or self._usable(target)
-                wanted = [Preference(target, True)] * len(ranks)
+                inside = cores_within(self.cores, target) or self._usable(target)
+                wanted = [Preference(target, known=True)] * len(ranks)
                 redone = divide(self._machine, inside, wanted, count)
                 for rank, cpus in zip(ranks, redone, strict=True):
                     shares[rank] = cpus
         return shares
 
     def _find_slice_cpus(self, owners: Gpus, widen: bool) -> list[CpuSet]:
+        """Return the slice of each GPU: the share that it has if each GPU has one worker."""
         singly = [(device,) for device in owners]
         if widen:
-            return _widened(self._machine, singly, self.cores, self._slice_cpus(owners, False))
-        return _divide_with_floor(self._machine, singly, self.cores) if owners else []
-
-    def shared_cores(self, owners: Gpus) -> SharedCores:
-        """Return the shared cores of a machine on which these GPUs have slices."""
-        if not self._shared or self._shared[0] != owners:
-            self._shared = owners, self._find_shared_cores(owners)
-        return self._shared[1]
+            plain = self._slice_cpus(owners, False)
+            return widened_shares(self._machine, singly, self.cores, plain)
+        return even_shares(self._machine, singly, self.cores) if owners else []
 
     def _find_shared_cores(self, owners: Gpus) -> SharedCores:
         def near(gpus: Gpus) -> list[CpuSet]:
-            wanted = _preferences(self._machine, [(gpu,) for gpu in gpus], self.cores)
+            wanted = preferences_of(self._machine, [(gpu,) for gpu in gpus], self.cores)
             return [preference.cpus for preference in wanted]
 
-        plain, widened = self._slice_cpus(owners, False), self._slice_cpus(owners, True)
-        slices = list(map(Slice, plain, widened, near(owners)))
-        near_others = CpuSet().union(*near(_rivals(self._machine, owners)))
-        return SharedCores(self._machine, self.cores, owners, slices, near_others)
+        plain = self._slice_cpus(owners, False)
+        widened = self._slice_cpus(owners, True)
+        return SharedCores(
+            machine=self._machine,
+            cores=self.cores,
+            owners=owners,
+            slices=list(map(Slice, plain, widened, near(owners))),
+            near_others=CpuSet().union(*near(_rivals(self._machine, owners))),
+        )
 
-    def _slices(self, assigned: Sequence[Gpus], owners: Gpus, widen: bool) -> list[Preference]:
+    def _slice_preferences(
+        self, assigned: Sequence[Gpus], owners: Gpus, widen: bool
+    ) -> list[Preference]:
+        """Return, for each worker, the slices of its GPUs as the CPUs that it should have."""
         names = {device.name for gpus in assigned for device in gpus}
-        own: dict[str | None, CpuSet] = {}  # a split GPU has the slices of its partitions
+        slices: dict[str | None, CpuSet] = {}  # A split GPU has the slices of its partitions.
         for owner, cpus in zip(owners, self._slice_cpus(owners, widen), strict=True):
             for name in names.intersection((owner.name, owner.parent)):
-                own[name] = own.get(name, cpus) | cpus
+                slices[name] = slices.get(name, cpus) | cpus
 
         def share(device: Device) -> CpuSet:
-            return own.get(device.name) or device.cpus & self._allowed or self._allowed
+            """Return a device's slice, or else its allowed near CPUs, or else all allowed CPUs."""
+            return slices.get(device.name) or (device.cpus & self._allowed) or self._allowed
 
-        return [Preference(CpuSet().union(*map(share, gpus)), _known(gpus)) for gpus in assigned]
+        return [
+            Preference(CpuSet().union(*map(share, gpus)), has_known_locality(gpus))
+            for gpus in assigned
+        ]
 
 
 def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) -> Gpus:
-    """The GPUs that get a slice of `allowed`. A job's own cpuset is not kept for other jobs."""
+    """Return the GPUs that get a slice of `allowed`.
+
+    Those are all the machine's GPUs, unless the cpuset is the job's own: then no slices are kept
+    for the GPUs of other jobs.
+    """
     ours = {device for gpus in assigned for device in gpus}
     candidates = _rivals(machine, ours)
     if not is_jobs_own(machine, allowed, ours):
@@ -121,9 +155,9 @@ def slice_owners(machine: Machine, allowed: CpuSet, assigned: Iterable[Gpus]) ->
 
 
 def is_jobs_own(machine: Machine, allowed: CpuSet, devices: Collection[Device]) -> bool:
-    """Whether a cpuset was given to one job, and is not just what a machine leaves to all of them.
+    """Say whether a cpuset was given to one job, and is not what a machine leaves to all jobs.
 
-    It is if it has at most half of the machine, or if the job may open over half of the GPUs.
+    It was if it has at most half of the machine, or if the job may open over half of the GPUs.
     """
     if machine.cpus - machine.isolated_cpus <= allowed:
         return False
@@ -133,160 +167,61 @@ def is_jobs_own(machine: Machine, allowed: CpuSet, devices: Collection[Device]) 
 
 
 def _is_small(machine: Machine, allowed: CpuSet) -> bool:
+    """Say whether `allowed` has at most half as many CPUs as there are outside `isolcpus`."""
     return 2 * len(allowed) <= len(machine.cpus - machine.isolated_cpus)
 
 
 def _rivals(machine: Machine, devices: Collection[Device]) -> Gpus:
-    """All the devices whose workers may want the same cores as those of these devices."""
+    """Return all the devices whose workers may want the same cores as these devices' workers."""
     if devices and all(device.kind == "accelerator" for device in devices):
         return _same_makers(machine, devices)
     return machine.catalog.candidates
 
 
 def _same_makers(machine: Machine, accelerators: Iterable[Device]) -> Gpus:
+    """Return all the machine's accelerators that are of the same makers as these."""
+
     def maker(device: Device) -> int | None:
         return machine.bus.device(device.pci).vendor_id if device.pci else None
 
-    makers, every = set(map(maker, accelerators)), machine.inventory.with_accelerators.devices
-    return tuple(d for d in every if d.kind == "accelerator" and maker(d) in makers)
+    makers = set(map(maker, accelerators))
+    devices = machine.inventory.with_accelerators.devices
+    return tuple(d for d in devices if d.kind == "accelerator" and maker(d) in makers)
 
 
 def slices_of(machine: Machine, gpus: Gpus, widen: bool) -> CpuSet:
-    """The same in every job, whatever cores its options leave out, so that no two jobs meet."""
+    """Return the CPUs of these GPUs' slices.
+
+    Options that leave cores out do not count. So every job finds the same slices, and no two meet.
+    """
     owners = slice_owners(machine, machine.allowed_cpus, [gpus])
     return Planner(machine, machine.allowed_cpus).place([gpus], widen=widen, slices=owners)[0].cpus
-
-
-def _widened(
-    machine: Machine,
-    assigned: Sequence[Gpus],
-    cores: list[CpuSet],
-    shares: list[CpuSet],
-    each: int | None = None,
-) -> list[CpuSet]:
-    from topomap.placement.widen import widen
-
-    near = [preference.cpus for preference in _preferences(machine, assigned, cores)]
-    homes = [
-        CpuSet() if _is_cpu_set(gpus) else own for gpus, own in zip(assigned, near, strict=True)
-    ]
-    if not each:
-        return widen(machine, cores, shares, homes)
-    if all(cpus <= own for cpus, own in zip(shares, near, strict=True)):
-        return shares
-    # Too few are near, so each starts again from its even part of those.
-    even = _divide_with_floor(machine, assigned, cores)
-    grown = widen(
-        machine, cores, [CpuSet().union(*_within(cores, c)[:each]) for c in even], homes, each
-    )
-    return grown if all(len(_within(cores, cpus)) == each for cpus in grown) else shares
-
-
-def _within(cores: Sequence[CpuSet], cpus: CpuSet) -> list[CpuSet]:
-    return [threads for core in cores if (threads := core & cpus)]
-
-
-def _is_cpu_set(gpus: Gpus) -> bool:
-    return bool(gpus) and all(device.kind == "region" for device in gpus)
-
-
-def _divide_with_floor(
-    machine: Machine, assigned: Sequence[Gpus], cores: list[CpuSet]
-) -> list[CpuSet]:
-    """Even shares of each pool, but none below its floor.
-
-    That is half of the lesser of an even share of `cores` and its share of the whole machine.
-    """
-
-    def sizes(cores: Sequence[CpuSet], shares: Sequence[CpuSet]) -> list[int]:
-        firsts = CpuSet(core.first for core in cores)
-        return [len(cpus & firsts) for cpus in shares]
-
-    preferences, even = _preferences(machine, assigned, cores), len(cores) // len(assigned)
-    shares = divide(machine, cores, preferences)
-    if min(got := sizes(cores, shares)) >= even // 2:
-        return shares
-    every = ordered_cores(machine, machine.cpus)
-    unlimited = sizes(every, divide(machine, every, _preferences(machine, assigned, every)))
-    floors = [min(even, size) // 2 for size in unlimited]
-    for rank, gpus in enumerate(assigned):
-        if _is_cpu_set(gpus) and any(not core.isdisjoint(preferences[rank].cpus) for core in cores):
-            floors[rank] = 0
-    if all(size >= floor for size, floor in zip(got, floors, strict=True)):
-        return shares
-    return divide(machine, cores, preferences, floors=floors)
-
-
-def _block(groups: Sequence[CpuSet], index: int, count: int) -> CpuSet:
-    """The `index`th of `count` even, consecutive blocks of nodes."""
-    start = index * len(groups) // count
-    return CpuSet().union(*groups[start : max(start + 1, (index + 1) * len(groups) // count)])
-
-
-def _preferences(
-    machine: Machine, assigned: Sequence[Gpus], cores: list[CpuSet]
-) -> list[Preference]:
-    nodes = [node.cpus for node in machine.numa_nodes if node.cpus]
-    if nodeless := machine.cpus - CpuSet().union(*nodes):
-        nodes.append(nodeless)
-    if not any(assigned):
-        usable = CpuSet().union(*cores)
-        nodes = [cpus for cpus in nodes if cpus & usable]
-        return [
-            Preference(_block(nodes, rank, len(assigned)), False) for rank in range(len(assigned))
-        ]
-
-    def wanted(device: Device) -> CpuSet:
-        if device.locality == "unknown":
-            lost = [gpu.pci for gpu in machine.gpus if gpu.locality == "unknown"]
-            if device.pci in lost:
-                return _block(nodes, lost.index(device.pci), len(lost))
-        return nearest_cpus(device, machine.numa_nodes)
-
-    near = {device: wanted(device) for gpus in set(assigned) for device in gpus}
-    return [
-        Preference(
-            CpuSet().union(*map(near.__getitem__, gpus)), _known(gpus) and all(d.cpus for d in gpus)
-        )
-        for gpus in assigned
-    ]
-
-
-def _known(gpus: Gpus) -> bool:
-    return bool(gpus) and all(device.locality != "unknown" for device in gpus)
 
 
 def describe(
     machine: Machine, assigned: Sequence[Gpus], shares: Sequence[CpuSet], *, widened: bool = False
 ) -> Plan:
-    """Complete the placements, now that each worker has its CPUs. No quota is applied yet."""
+    """Return the placements of workers that have these GPUs and CPUs. No quota is applied yet."""
     core_of = machine.core_numbers
-    held = [{core_of[cpu] for cpu in cpus} for cpus in shares]
-    holders = Counter(core for cores in held for core in cores)
+    cores_by_rank = [{core_of[cpu] for cpu in cpus} for cpus in shares]
+    workers_on = Counter(core for cores in cores_by_rank for core in cores)
     placements = []
-    for rank, (gpus, cpus, cores) in enumerate(zip(assigned, shares, held, strict=True)):
-        near = CpuSet().union(*(device.cpus for device in gpus))
-        is_near = cpus <= near or all(machine.cores[core] & near for core in cores)
-        packages = near.union(*(p for p in machine.packages if p & near)) if widened else near
-        fit: Fit = "local" if is_near else "package" if cpus <= packages else "remote"
-        # One of several GPUs may have no near CPU to be had.
-        if len(gpus) > 1 and not all(d.cpus & (machine.allowed_cpus | cpus) for d in gpus):
-            fit = "remote"
-        fit = fit if _known(gpus) else "unknown"
-        shared = any(holders[core] > 1 for core in cores)
+    for rank, (gpus, cpus, cores) in enumerate(zip(assigned, shares, cores_by_rank, strict=True)):
+        fit = _fit(machine, gpus, cpus, cores, widened)
+        shared = any(workers_on[core] > 1 for core in cores)
         placements.append(
             Placement(
-                rank,
-                tuple(device.name for device in gpus),
-                tuple(device.pci for device in gpus if device.pci),
-                cpus,
-                memory_nodes(machine, cpus),
-                len(cores),
-                fit,
-                shared,
-                None,
-                reason_for(gpus, fit, len(cores), shared),
-                _indices(machine, gpus),
+                rank=rank,
+                devices=tuple(device.name for device in gpus),
+                pci=tuple(device.pci for device in gpus if device.pci),
+                cpus=cpus,
+                memory_nodes=memory_nodes(machine, cpus),
+                threads=len(cores),
+                fit=fit,
+                shared=shared,
+                nic=None,
+                reason=reason_for(gpus, fit, len(cores), shared),
+                device_indices=tuple(n for gpu in gpus for n in _runtime_numbers(machine, gpu)),
             )
         )
     result = Plan(placements)
@@ -294,20 +229,38 @@ def describe(
     return result
 
 
-def _indices(machine: Machine, gpus: Gpus) -> tuple[int, ...]:
-    def numbers(device: Device) -> list[int]:
-        if device.kind != "gpu" or not device.slot:
-            return []
-        vendor, visible = machine.inventory.vendor_of(device), machine.catalog.visible
-        own = vendor.numbers_of(device.slot) if vendor and machine.catalog.vendor else []
-        return own or ([visible.index(device)] if device in visible else [])
+def _fit(machine: Machine, gpus: Gpus, cpus: CpuSet, cores: set[int], widened: bool) -> Fit:
+    """Return how near a worker's CPUs are to its GPUs. `cores` are the numbers of their cores."""
+    if not has_known_locality(gpus):
+        return "unknown"
+    # One of several GPUs may have no near CPU to be had.
+    if len(gpus) > 1 and not all(gpu.cpus & (machine.allowed_cpus | cpus) for gpu in gpus):
+        return "remote"
+    near = CpuSet().union(*(gpu.cpus for gpu in gpus))
+    if cpus <= near or all(machine.cores[core] & near for core in cores):
+        return "local"
+    if widened and cpus <= near.union(*(package for package in machine.packages if package & near)):
+        return "package"
+    return "remote"
 
-    return tuple(number for device in gpus for number in numbers(device))
+
+def _runtime_numbers(machine: Machine, device: Device) -> list[int]:
+    """Return the numbers by which a GPU's runtime knows it: several, if it is split."""
+    if device.kind != "gpu" or not device.slot:
+        return []
+    vendor = machine.inventory.vendor_of(device)
+    catalog = machine.catalog
+    numbers = vendor.numbers_of(device.slot) if vendor and catalog.vendor else []
+    if not numbers and device in catalog.visible:
+        return [catalog.visible.index(device)]
+    return numbers
 
 
 def reason_for(gpus: Gpus, fit: str, cores: int, shared: bool) -> str:
+    """Return the phrase that explains a placement, such as "8 cores near gpu:0"."""
     names = listing([device.name for device in gpus], 3)
-    what = f"{cores}{' shared' * shared} core{'s' * (cores > 1)}"
+    noun = "cores" if cores > 1 else "core"
+    what = f"{cores} shared {noun}" if shared else f"{cores} {noun}"
     if not gpus:
         return f"{what}; no GPU"
     if fit == "unknown":

@@ -11,11 +11,14 @@ from topomap.vendors.xeon import read_priority
 
 
 class Priority(NamedTuple):
+    """The CPUs of the cores that run faster, and a phrase that says how that is known."""
+
     cpus: CpuSet
     source: str
 
 
 def priority_cores(machine: Machine) -> Priority:
+    """Return the cores that an override file names, or else that the processor's model has."""
     if stated := machine.hints.given.priority:
         cores = (core for core in machine.cores if not core.isdisjoint(stated))
         return Priority(CpuSet().union(*cores), "named in the override file")
@@ -26,15 +29,20 @@ def priority_cores(machine: Machine) -> Priority:
 def explained(
     machine: Machine, placements: Sequence[Placement], notices: Notices
 ) -> list[Placement]:
-    """The placements with the source in their reasons, and advice if the option did nothing."""
+    """Return the placements, with priority cores named in the reasons of those that have them.
+
+    Add advice to `notices` if any worker has other cores.
+    """
     cpus, source = priority_cores(machine)
-    if not all(each.cpus <= cpus for each in placements):
-        cause = "nothing: topomap knows of none here; an override file can name them"
-        cause = f"nothing in a package where none of CPUs {cpus} may be used" if cpus else cause
+    if not all(worker.cpus <= cpus for worker in placements):
+        if cpus:
+            cause = f"nothing in a package where none of CPUs {cpus} may be used"
+        else:
+            cause = "nothing: topomap knows of none here; an override file can name them"
         notices.add("no-priority-cores", f"--priority-cores changes {cause}")
-    return [
-        each._replace(reason=f"{each.reason}; priority cores, {source}")
-        if each.cpus <= cpus
-        else each
-        for each in placements
-    ]
+    result = []
+    for worker in placements:
+        if worker.cpus <= cpus:
+            worker = worker._replace(reason=f"{worker.reason}; priority cores, {source}")
+        result.append(worker)
+    return result

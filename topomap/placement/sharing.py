@@ -6,6 +6,7 @@ So the thread that feeds a GPU always has a core to go to, however busy the neig
 """
 
 from collections.abc import Sequence
+from math import ceil
 from typing import NamedTuple
 
 from topomap.discovery.machine import Machine
@@ -36,19 +37,22 @@ class SharedCores:
         slices: Sequence[Slice],
         near_others: CpuSet,
     ) -> None:
-        """`cores` are the usable ones, in the order in which slices run.
+        """`cores` are the usable cores, in the order in which slices run.
 
+        `slices` has the slice of each GPU in `owners`.
         `near_others` are the CPUs near the machine's other GPUs, which are not spare either.
         """
-        self._machine, self._cores, self._slices = machine, cores, slices
+        self._machine = machine
+        self._cores = cores
+        self._slices = slices
         self._near_others = near_others
         self._by_name: dict[str | None, list[int]] = {}  # A split GPU has its partitions' slices.
         for index, owner in enumerate(owners):
             for name in (owner.name, owner.parent):
                 self._by_name.setdefault(name, []).append(index)
         self._neighbours: dict[CpuSet, list[int]] = {}  # the GPUs that have the same near CPUs
-        for index, each in enumerate(slices):
-            self._neighbours.setdefault(each.near, []).append(index)
+        for index, gpu_slice in enumerate(slices):
+            self._neighbours.setdefault(gpu_slice.near, []).append(index)
 
     def has_slice(self, gpu: Device) -> bool:
         return gpu.name in self._by_name
@@ -63,28 +67,33 @@ class SharedCores:
     def slices_and_spare(self, gpus: Gpus) -> CpuSet:
         """Return these GPUs' slices, with the CPUs in their packages that are near no GPU."""
         own = [self._slices[index] for index in self._indices(gpus)]
-        near = CpuSet().union(*(each.near for each in own))
-        return self._spare_beside(near).union(*(each.cpus for each in own))
+        near = CpuSet().union(*(gpu_slice.near for gpu_slice in own))
+        return self._spare_beside(near).union(*(gpu_slice.cpus for gpu_slice in own))
 
     def threads(self, gpus: Gpus, ranks: int | None, job_gpus: int) -> int:
-        """Return a worker's part of the cores, if as many workers come to them as may.
+        """Return a worker's part of the cores, when as many workers share them as ever can.
 
         The job has `ranks` workers, which are dealt evenly over `job_gpus` GPUs.
         """
-        own, total = self._indices(gpus), 0
+        own = self._indices(gpus)
+        total = 0
         for near in {self._slices[index].near for index in own}:
             neighbours = self._neighbours[near]
             widened = CpuSet().union(*(self._slices[index].widened for index in neighbours))
             cores = len(self._core_numbers(widened & self._reach[near]))
             ours = len(set(own).intersection(neighbours))
-            even_part = cores * ours // (len(neighbours) * self._turns(own, ranks, job_gpus))
+            ranks_per_gpu = self._ranks_per_gpu(own, ranks, job_gpus)
+            even_part = cores * ours // (len(neighbours) * ranks_per_gpu)
             total += max(even_part, cores // ranks) if ranks else even_part
         return max(total, 1)
 
     def meets_others(self, gpus: Gpus, ranks: int | None, job_gpus: int) -> bool:
-        """Whether another worker of such a job may run on one of this worker's cores."""
+        """Say whether another worker of the job may run on one of this worker's cores.
+
+        The arguments are those of `threads`.
+        """
         own = self._indices(gpus)
-        if self._turns(own, ranks, job_gpus) > 1:
+        if self._ranks_per_gpu(own, ranks, job_gpus) > 1:
             return True
         cores = self._core_numbers(self.cpus(gpus))
         return any(
@@ -93,15 +102,16 @@ class SharedCores:
             if not set(neighbours) <= set(own)
         )
 
-    def _turns(self, own: Sequence[int], ranks: int | None, job_gpus: int) -> int:
-        """How many ranks an even deal gives each GPU."""
+    def _ranks_per_gpu(self, own: Sequence[int], ranks: int | None, job_gpus: int) -> int:
+        """Return how many ranks an even deal gives each GPU."""
         if not ranks:
             return 1
         if len(own) == len(self._slices):  # No other GPU has a slice, so all the ranks come here.
             return ranks
-        return -(-ranks * len(own) // job_gpus)
+        return ceil(ranks * len(own) / job_gpus)
 
     def _indices(self, gpus: Gpus) -> list[int]:
+        """Return the positions of these GPUs' slices."""
         return sorted({index for gpu in gpus for index in self._by_name[gpu.name]})
 
     def _core_numbers(self, cpus: CpuSet) -> CpuSet:
@@ -110,22 +120,25 @@ class SharedCores:
     @cached_property
     def smallest_slice(self) -> int:
         """The number of cores in the smallest slice."""
-        return min(len(self._core_numbers(each.cpus)) for each in self._slices)
+        return min(len(self._core_numbers(gpu_slice.cpus)) for gpu_slice in self._slices)
 
     @cached_property
     def _home_cores(self) -> CpuSet:
+        """The CPUs of the last core of every slice, unless the slices are too small for that."""
         if self.smallest_slice < _SMALLEST_SLICE_WITH_A_HOME:
             return CpuSet()
         position = {cpu: number for number, core in enumerate(self._cores) for cpu in core}
-        last = (max(position[cpu] for cpu in each.cpus) for each in self._slices)
+        last = (max(position[cpu] for cpu in gpu_slice.cpus) for gpu_slice in self._slices)
         return CpuSet().union(*(self._cores[number] for number in last))
 
     @cached_property
     def _spare(self) -> CpuSet:
+        """The CPUs of the usable cores that are near no GPU."""
         near_any = self._near_others.union(*self._neighbours)
         return CpuSet().union(*(core for core in self._cores if core.isdisjoint(near_any)))
 
     def _spare_beside(self, near: CpuSet) -> CpuSet:
+        """Return the spare CPUs in the packages that have any of the CPUs `near`."""
         packages = (package for package in self._machine.packages if package & near)
         return self._spare & CpuSet().union(*packages)
 
@@ -144,4 +157,5 @@ class SharedCores:
 
     @cached_property
     def _reached_cores(self) -> dict[CpuSet, CpuSet]:
+        """The same as `_reach`, but in numbers of physical cores."""
         return {near: self._core_numbers(cpus) for near, cpus in self._reach.items()}
