@@ -7,8 +7,11 @@ from topomap.model.errors import Notices
 
 
 class Export(NamedTuple):
-    command: Literal["show", "plan"]  # so its writer takes a machine, or a plan and a memory policy
-    module: str  # imported on use, since some need networkx
+    """Where the function is that writes one format."""
+
+    # A writer for "show" takes a machine. One for "plan" takes a plan and a memory policy.
+    command: Literal["show", "plan"]
+    module: str  # It is imported on use, since some modules need networkx or xml.
     writer: str
 
 
@@ -27,11 +30,13 @@ EXPORTS = {
 
 
 def exports_of(command: str) -> list[str]:
+    """Return the names of the formats that `show` or `plan` can export."""
     return [name for name, row in EXPORTS.items() if row.command == command]
 
 
 def export(name: str, *subject: object) -> tuple[str, Notices]:
-    """The text, and the warnings about what it could not express."""
-    row, notices = EXPORTS[name], Notices()
+    """Return the text of a format, and the warnings about what the format could not express."""
+    row = EXPORTS[name]
+    notices = Notices()
     module = importlib.import_module(f"topomap.exports.{row.module}")
     return getattr(module, row.writer)(*subject, notices), notices

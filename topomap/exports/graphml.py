@@ -7,6 +7,7 @@ from topomap.model.errors import Notices
 
 
 def graphml(machine: Machine, notices: Notices) -> str:
+    """Return `machine.graph` as the text of a GraphML file."""
     graph = machine.graph.copy()
     for _, data in graph.nodes(data=True):
         # GraphML has numbers and strings, and no null.

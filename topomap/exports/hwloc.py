@@ -10,16 +10,20 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU
+from topomap.model.lazy import cached_property
 from topomap.model.parts import NumaNode, PciDevice, cpus_near, nodes_of
 
 _HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!DOCTYPE topology SYSTEM "hwloc2.dtd">\n'
 _OSDEV_TYPES = {"storage": 0, "drm": 1, "net": 2, "rdma": 3, "accel": 5}
 _CACHE_TYPES = {"unified": 0, "data": 1, "instruction": 2}
+_PORT_ACTIVE = "4"
+_PORT_DOWN = "1"
 
-_Part = tuple[str, CpuSet, Mapping[str, object]]
+_Part = tuple[str, CpuSet, Mapping[str, object]]  # an object's type, CPUs and other attributes
 
 
 def hwloc_xml(machine: Machine, notices: Notices) -> str:
+    """Return the machine as the text of an hwloc XML file."""
     root = _Writer(machine, notices).root
     indent(root)
     # hwloc's built-in parser wants "/>" straight after the last attribute.
@@ -27,13 +31,18 @@ def hwloc_xml(machine: Machine, notices: Notices) -> str:
 
 
 class _Writer:
+    """Builds the XML of a machine, as `root`."""
+
     def __init__(self, machine: Machine, notices: Notices) -> None:
-        self._machine, self._notices = machine, notices
+        self._machine = machine
+        self._notices = notices
         self._numbers = itertools.count(1)
         self._homes: dict[CpuSet, Element] = {}  # the outermost object with each set of CPUs
-        self._bare: dict[tuple[int, ...], Element] = {}  # the group of each node without CPUs
+        self._groups_without_cpus: dict[tuple[int, ...], Element] = {}  # by node
         self._memories: list[tuple[NumaNode, Element]] = []
         self._gpu_names: dict[PciAddress, Element] = {}
+        self._pci_elements: dict[PciAddress, Element] = {}
+        self._host_bridges: dict[object, Element] = {}
         self.root = Element("topology", version="2.0")
         self._add_processors()
         self._add_memory()
@@ -42,24 +51,33 @@ class _Writer:
         self._add_memory_speeds()
 
     def _object(self, parent: Element, kind: str, /, **attributes: object) -> Element:
+        """Add an object of hwloc's type `kind` below `parent`, and return it."""
         texts = {name: str(value) for name, value in attributes.items() if value is not None}
         return SubElement(
             parent, "object", {"type": kind, **texts}, gp_index=str(next(self._numbers))
         )
 
     def _sets(self, cpus: CpuSet, nodes: CpuSet | None = None) -> dict[str, object]:
+        """Return the attributes that give an object's CPUs and nodes, by default the CPUs' own."""
         if nodes is None:
             nodes = CpuSet(nodes_of(cpus, self._machine.numa_nodes))
-        masks = cpus.to_hwloc(), nodes.to_hwloc()
-        names = "cpuset", "nodeset", "complete_cpuset", "complete_nodeset"
-        return dict(zip(names, masks * 2, strict=True))
+        cpuset = cpus.to_hwloc()
+        nodeset = nodes.to_hwloc()
+        return {
+            "cpuset": cpuset,
+            "nodeset": nodeset,
+            "complete_cpuset": cpuset,
+            "complete_nodeset": nodeset,
+        }
 
     def _parts(self) -> Iterator[_Part]:
-        """Every object below the machine, outermost kind first."""
+        """Yield every part of the processors below the machine, outermost kind first."""
         machine = self._machine
         yield from (("Package", cpus, {"os_index": n}) for n, cpus in enumerate(machine.packages))
-        dies, clusters = machine.hardware.dies, machine.hardware.clusters
+        dies = machine.hardware.dies
+        clusters = machine.hardware.clusters
         yield from (("Die", cpus, {"os_index": n}) for n, cpus in enumerate(dies))
+        # A node or a PCI device needs a group to hang from, unless some object has just its CPUs.
         plain = {machine.cpus, *machine.packages, *dies}
         groups = (*(node.cpus for node in machine.numa_nodes), *(pci.cpus for pci in machine.pci))
         for cpus in dict.fromkeys(cpus for cpus in groups if cpus and cpus not in plain):
@@ -67,8 +85,10 @@ class _Writer:
         for cpus in clusters:
             yield "Group", cpus, {"subtype": "Cluster", "kind": 222, "subkind": 0}
         for cache in sorted(machine.caches, key=lambda c: (-c.level, _CACHE_TYPES[c.kind])):
-            if 1 <= cache.level <= (3 if cache.kind == "instruction" else 5):
-                name = f"L{cache.level}{'i' * (cache.kind == 'instruction')}Cache"
+            is_instruction = cache.kind == "instruction"
+            highest_level = 3 if is_instruction else 5  # hwloc has no types for higher levels.
+            if 1 <= cache.level <= highest_level:
+                name = f"L{cache.level}iCache" if is_instruction else f"L{cache.level}Cache"
                 sizes = {"cache_size": cache.size_bytes or 0, "depth": cache.level}
                 more = {"cache_linesize": cache.line_bytes, "cache_type": _CACHE_TYPES[cache.kind]}
                 yield name, cache.cpus, {**sizes, **more}
@@ -87,8 +107,9 @@ class _Writer:
         lowest: dict[Element, int] = {}
         for kind, cpus, attributes in sorted(self._parts(), key=lambda part: -len(part[1])):
             parents = {innermost[cpu] for cpu in cpus}
-            # hwloc's tree must nest, and nodes decide locality, so what cuts across one goes.
-            if len(parents) > 1 or any(n & cpus and not (n <= cpus or cpus <= n) for n in nodes):
+            # hwloc's tree must nest. Nodes decide locality, so a part that cuts across one goes.
+            cuts_a_node = any(node & cpus and not (node <= cpus or cpus <= node) for node in nodes)
+            if len(parents) > 1 or cuts_a_node:
                 self._notices.add("left-out", f"a {kind} that does not nest is left out")
                 continue
             element = self._object(parents.pop(), kind, **attributes, **self._sets(cpus))
@@ -97,7 +118,7 @@ class _Writer:
             if cpus not in self._homes or kind == "Package":
                 self._homes[cpus] = element
         for element in (top, *lowest):
-            element[:] = sorted(element, key=lowest.__getitem__)
+            element[:] = sorted(element, key=lambda child: lowest[child])
 
     def _add_memory(self) -> None:
         nodes = self._machine.numa_nodes
@@ -106,9 +127,8 @@ class _Writer:
             sets = self._sets(node.cpus, CpuSet([node.id]))
             home = self._homes.get(node.cpus, top)
             if not node.cpus:
-                home = self._bare[node.id,] = self._object(
-                    top, "Group", **sets, kind=1001, subkind=0
-                )
+                home = self._object(top, "Group", **sets, kind=1001, subkind=0)
+                self._groups_without_cpus[(node.id,)] = home
             subtype = "GPUMemory" if node.memory_kind == "gpu" else node.technology
             attributes = {
                 "os_index": node.id,
@@ -116,19 +136,23 @@ class _Writer:
                 "local_memory": node.memory_bytes,
             }
             element = self._object(home, "NUMANode", **attributes, **sets)
-            home.remove(element)
+            home.remove(element)  # The node goes before its home's other children.
             home.insert(0, element)
             self._memories.append((node, element))
         if len(nodes) > 1 and all(len(node.distances) >= len(nodes) for node in nodes):
             values = [origin.distances.get(target.id, 0) for origin in nodes for target in nodes]
-            self._matrix("NUMANode", "NUMALatency", 5, "os", [node.id for node in nodes], values)
+            ids = [node.id for node in nodes]
+            self._add_matrix(
+                of="NUMANode", name="NUMALatency", kind=5, indexing="os", indexes=ids, values=values
+            )
 
     def _add_memory_speeds(self) -> None:
         for name, flags in (("Bandwidth", "5"), ("Latency", "6")):
             values = Element("memattr", name=name, flags=flags)
             for node, element in self._memories:
                 users = cpus_near(node, self._machine.numa_nodes)
-                if (value := getattr(node, name.lower())) and users:
+                value = getattr(node, name.lower())
+                if value and users:
                     SubElement(
                         values,
                         "memattr_value",
@@ -140,7 +164,7 @@ class _Writer:
             if len(values):
                 self.root.append(values)
 
-    def _matrix(
+    def _add_matrix(
         self,
         of: str,
         name: str,
@@ -149,6 +173,7 @@ class _Writer:
         indexes: Sequence[object],
         values: Sequence[int],
     ) -> None:
+        """Add a square matrix of distances between objects of the type `of`, row by row."""
         attributes = {
             "nbobjs": str(len(indexes)),
             "kind": str(kind),
@@ -161,47 +186,59 @@ class _Writer:
                 text = "".join(f"{item} " for item in items[start : start + 10])
                 SubElement(element, tag, length=str(len(text))).text = text  # in characters
 
+    @cached_property
+    def _pci_devices(self) -> dict[PciAddress, PciDevice]:
+        return {device.address: device for device in self._machine.pci}
+
     def _add_pci(self) -> None:
         machine = self._machine
-        devices = {device.address: device for device in machine.pci}
-        elements: dict[PciAddress, Element] = {}
-        hosts: dict[object, Element] = {}
-
-        def add(device: PciDevice, depth: int = 0) -> Element:
-            if device.address in elements:
-                return elements[device.address]
-            above = devices.get(device.parent) if device.parent and depth < 64 else None
-            # In hwloc a device is as near as its host bridge, so one that differs gets its own.
-            if above and above.is_bridge and above.nearby[:2] == device.nearby[:2]:
-                parent = add(above, depth + 1)
-            else:
-                key = device.root if not above else str(device.address), device.nearby[:2]
-                if key not in hosts:
-                    home = self._homes.get(
-                        device.cpus, self._bare.get(device.numa_nodes, self.root[0])
-                    )
-                    hosts[key] = self._object(home, "Bridge", bridge_type="0-1", depth=0)
-                parent = hosts[key]
-            return elements.setdefault(device.address, self._pci_object(parent, device))
-
         for device in machine.pci:
-            add(device)
-        for bridge in (*hosts.values(), *elements.values()):
+            self._add_pci_device(device)
+        for bridge in (*self._host_bridges.values(), *self._pci_elements.values()):
             if bridge.get("type") == "Bridge":
                 below = _addresses(bridge)
                 first, last = below[0], below[-1]
                 bridge.set("bridge_pci", f"{first.domain:04x}:[{first.bus:02x}-{last.bus:02x}]")
-        states: dict[str, dict[str, str]] = {}
-        for nic in (nic for nic in machine.bus.nics if nic.port and nic.up is not None):
-            states.setdefault(nic.name, {})[f"Port{nic.port}State"] = "4" if nic.up else "1"
-        for entry in (
-            entry for entry in machine.hardware.kernel_names if entry.address in elements
-        ):
-            notes = states.get(entry.name, {})
-            self._name(elements[entry.address], entry.name, _OSDEV_TYPES[entry.kind], None, **notes)
+        self._add_kernel_names()
         for gpu in machine.devices:
-            if gpu.pci and gpu.pci in elements:
-                self._add_runtime_names(elements[gpu.pci], gpu.pci, gpu)
+            if gpu.pci and gpu.pci in self._pci_elements:
+                self._add_runtime_names(self._pci_elements[gpu.pci], gpu.pci, gpu)
+
+    def _add_pci_device(self, device: PciDevice, depth: int = 0) -> Element:
+        """Return a PCI device's element, adding it and the bridges above it if need be."""
+        if device.address in self._pci_elements:
+            return self._pci_elements[device.address]
+        above = None
+        if device.parent and depth < 64:  # In a damaged copy, parents may run in a circle.
+            above = self._pci_devices.get(device.parent)
+        # In hwloc a device is as near as its host bridge, so a device that differs gets its own.
+        if above and above.is_bridge and _place(above) == _place(device):
+            parent = self._add_pci_device(above, depth + 1)
+        else:
+            parent = self._host_bridge(str(device.address) if above else device.root, device)
+        return self._pci_elements.setdefault(device.address, self._pci_object(parent, device))
+
+    def _host_bridge(self, name: str, device: PciDevice) -> Element:
+        """Return the host bridge of this name that is where the device is, adding it if need be."""
+        key = name, _place(device)
+        if key not in self._host_bridges:
+            fallback = self._groups_without_cpus.get(device.numa_nodes, self.root[0])
+            home = self._homes.get(device.cpus, fallback)
+            self._host_bridges[key] = self._object(home, "Bridge", bridge_type="0-1", depth=0)
+        return self._host_bridges[key]
+
+    def _add_kernel_names(self) -> None:
+        """Add the kernel's names for PCI devices, with the state of each RDMA port."""
+        states: dict[str, dict[str, str]] = {}
+        for nic in self._machine.bus.nics:
+            if nic.port and nic.up is not None:
+                state = _PORT_ACTIVE if nic.up else _PORT_DOWN
+                states.setdefault(nic.name, {})[f"Port{nic.port}State"] = state
+        for entry in self._machine.hardware.kernel_names:
+            if entry.address in self._pci_elements:
+                parent = self._pci_elements[entry.address]
+                notes = states.get(entry.name, {})
+                self._os_device(parent, entry.name, _OSDEV_TYPES[entry.kind], None, **notes)
 
     def _pci_object(self, parent: Element, device: PciDevice) -> Element:
         ids = f"{device.vendor_id or 0:04x}:{device.device_id or 0:04x}"
@@ -215,9 +252,10 @@ class _Writer:
         depth = int(parent.get("depth", 0)) + 1
         return self._object(parent, "Bridge", bridge_type="1-1", depth=depth, **attributes)
 
-    def _name(
+    def _os_device(
         self, parent: Element, name: str, code: int, subtype: str | None = None, **notes: str | None
     ) -> Element:
+        """Add an OS device, which is a name for a PCI device, of hwloc's type `code`."""
         element = self._object(parent, "OSDev", name=name, subtype=subtype, osdev_type=code)
         for key, value in notes.items():
             if value:
@@ -225,10 +263,14 @@ class _Writer:
         return element
 
     def _add_runtime_names(self, parent: Element, address: PciAddress, gpu: Device) -> None:
+        """Add the names that a GPU has in its vendor's libraries and in OpenCL."""
         vendor = self._machine.inventory.vendor_of(gpu)
-        for subtype, code, name in vendor.hwloc_names(gpu) if vendor else ():
-            text = f"{name.prefix}{name.number}" + ("" if name.part is None else f".{name.part}")
-            element = self._name(parent, text, code, subtype, **name.info)
+        names = vendor.hwloc_names(gpu) if vendor else ()
+        for subtype, code, name in names:
+            text = f"{name.prefix}{name.number}"
+            if name.part is not None:
+                text += f".{name.part}"
+            element = self._os_device(parent, text, code, subtype, **name.info)
             if code == HWLOC_GPU:
                 self._gpu_names.setdefault(address, element)
         for entry in gpu.opencl:
@@ -239,21 +281,34 @@ class _Writer:
                 "GPUModel": gpu.model,
                 "OpenCLGlobalMemorySize": size,
             }
-            self._name(parent, entry.name, 5, "OpenCL", **notes)
+            self._os_device(parent, entry.name, _OSDEV_TYPES["accel"], "OpenCL", **notes)
 
     def _add_peer_links(self) -> None:
-        """Only NVLinks are written."""
-        links = {
-            k.ends: k.bandwidth for k in self._machine.inventory.peer_links if k.kind == "nvlink"
-        }
+        """Add the matrix of NVLink bandwidths. Other vendors' links are not written."""
+        peer_links = self._machine.inventory.peer_links
+        links = {link.ends: link.bandwidth for link in peer_links if link.kind == "nvlink"}
         gpus = [address for address in self._gpu_names if any(address in ends for ends in links)]
         if len(gpus) > 1 and all(links.values()):
             values = [links.get(frozenset((a, b))) or 0 for a in gpus for b in gpus]
             indexes = [self._gpu_names[address].attrib["gp_index"] for address in gpus]
-            self._matrix("OSDev", "NVLinkBandwidth", 9, "gp", indexes, values)
+            self._add_matrix(
+                of="OSDev",
+                name="NVLinkBandwidth",
+                kind=9,
+                indexing="gp",
+                indexes=indexes,
+                values=values,
+            )
+
+
+def _place(device: PciDevice) -> tuple[CpuSet, tuple[int, ...]]:
+    return device.cpus, device.numa_nodes
 
 
 def _addresses(bridge: Element) -> list[PciAddress]:
-    """The addresses below a bridge, in order; for one with nothing below, its own."""
+    """Return the addresses below a bridge, in order, or its own if nothing is below it."""
     found = [PciAddress(o.attrib["pci_busid"]) for o in bridge.iter() if "pci_busid" in o.attrib]
-    return sorted(found[1:] if "pci_busid" in bridge.attrib and len(found) > 1 else found)
+    has_own_address = "pci_busid" in bridge.attrib  # A host bridge has none.
+    if has_own_address and len(found) > 1:
+        del found[0]
+    return sorted(found)

@@ -11,30 +11,43 @@ from topomap.model.parts import PciDevice
 from topomap.model.paths import switches
 
 # NCCL has room for 256 elements, the file's and its own together. It adds some for its GPU and
-# that one's links, and a <nic> and a <net> for each adapter.
-_ROOM, _FOR_A_NIC = 256 - 24, 2
+# that GPU's links, and a <nic> and a <net> for each adapter.
+_ROOM = 256 - 24
+_FOR_A_NIC = 2
 _LONGEST_VALUE = 254
 
 
 def nccl_xml(machine: Machine, notices: Notices) -> str:
+    """Return the text of a topology file for NCCL, with the machine's GPUs and NICs."""
     wanted = list(_devices(machine))
-    if lost := [str(device.address) for device in wanted if not device.numa_nodes]:
-        message = f"{listing(lost, 3)} are left out, since their locality is unknown"
+    if unplaced := [str(device.address) for device in wanted if not device.numa_nodes]:
+        message = f"{listing(unplaced, 3)} are left out, since their locality is unknown"
         notices.add("left-out", message)
     wanted = [device for device in wanted if device.numa_nodes]
     system = _draw(machine, wanted, every_node=True)
     if _size(system, wanted) > _ROOM:
-        fewer = wanted[:_ROOM]
-        while _size(system := _draw(machine, fewer, every_node=False), fewer) > _ROOM:
-            fewer = fewer[: len(fewer) - 1 - (_size(system, fewer) - _ROOM) // 16]
-        if lost := [str(device.address) for device in wanted[len(fewer) :]]:
-            notices.add("left-out", f"{listing(lost, 3)} are left out, since NCCL has no room")
-    indent(system)  # with spaces and no declaration: NCCL's own parser takes nothing else
+        system = _draw_what_fits(machine, wanted, notices)
+    indent(system)  # NCCL's own parser takes only spaces, and no XML declaration.
     return tostring(system, encoding="unicode").replace(" />", "/>")
 
 
+def _draw_what_fits(machine: Machine, wanted: list[PciDevice], notices: Notices) -> Element:
+    """Return the XML for as many of the first devices as NCCL has room for. Warn of the rest."""
+    kept = wanted[:_ROOM]
+    while True:
+        system = _draw(machine, kept, every_node=False)
+        excess = _size(system, kept) - _ROOM
+        if excess <= 0:
+            break
+        dropped = 1 + excess // 16  # Drop several devices at once while there are far too many.
+        kept = kept[: len(kept) - dropped]
+    if left_out := [str(device.address) for device in wanted[len(kept) :]]:
+        notices.add("left-out", f"{listing(left_out, 3)} are left out, since NCCL has no room")
+    return system
+
+
 def _devices(machine: Machine) -> Iterator[PciDevice]:
-    """GPUs first, then the NICs that they use, then the others."""
+    """Yield the GPUs, then the NICs that they use, then other NICs, but no virtual functions."""
     gpus = {gpu.pci for gpu in machine.gpus}
     used = {address for nic in network_of(machine).in_use for address in nic.addresses}
     devices = (d for d in machine.pci if d.address in gpus or d.is_network)
@@ -44,20 +57,25 @@ def _devices(machine: Machine) -> Iterator[PciDevice]:
 
 
 def _size(system: Element, devices: list[PciDevice]) -> int:
+    """Return how many elements NCCL will have once it has added its own for each NIC."""
     return len(list(system.iter())) + _FOR_A_NIC * sum(device.is_network for device in devices)
 
 
 def _draw(machine: Machine, devices: list[PciDevice], *, every_node: bool) -> Element:
-    system, homes = Element("system", version="1"), {}
-    used = {device.numa_nodes[0] for device in devices}  # NCCL gives a device one node
+    """Return the XML for these devices. With `every_node`, it has nodes without devices too."""
+    system = Element("system", version="1")
+    homes = {}
+    used = {device.numa_nodes[0] for device in devices}  # NCCL gives a device one node.
     for node in machine.numa_nodes:
         if node.id in used or (node.cpus and every_node):
             homes[node.id] = SubElement(system, "cpu", numaid=str(node.id))
-            if len(mask := node.cpus.to_mask()) <= _LONGEST_VALUE:
+            mask = node.cpus.to_mask()
+            if len(mask) <= _LONGEST_VALUE:
                 homes[node.id].set("affinity", mask)
     drawn: dict[tuple[int, PciAddress], Element] = {}
     for device in sorted(devices, key=lambda device: device.address):
-        parent = homes[home := device.numa_nodes[0]]
+        home = device.numa_nodes[0]
+        parent = homes[home]
         # NCCL draws a switch as its upstream port alone, and leaves out root ports.
         for port in switches(machine.bus.upstream(device.address)):
             if (home, port.address) not in drawn:
@@ -68,13 +86,14 @@ def _draw(machine: Machine, devices: list[PciDevice], *, every_node: bool) -> El
 
 
 def _pci(machine: Machine, parent: Element, device: PciDevice) -> Element:
+    """Add the element of a PCI device or a switch below `parent`, and return it."""
     element = SubElement(parent, "pci", busid=str(device.address))
     element.set("class", f"0x{device.class_id:04x}00")
     for name, value in (("vendor", device.vendor_id), ("device", device.device_id)):
         if value is not None:
             element.set(name, f"0x{value:04x}")
     link = machine.bus.hops(device.address)[0]
-    if link.below.max_speed and link.below.max_width:  # NCCL reads what is left out from sysfs
+    if link.below.max_speed and link.below.max_width:  # Otherwise NCCL reads them from sysfs.
         element.set("link_speed", f"{link.possible_speed:.1f} GT/s PCIe")
         element.set("link_width", str(link.possible_width))
     return element
