@@ -26,8 +26,8 @@ def command_parser(name: str) -> argparse.ArgumentParser:
             action.complete = shtab.FILE
         elif action.nargs == argparse.REMAINDER:  # shtab passes over an argument without help.
             action.help, action.complete = "the command", {"zsh": "_normal"}
-        elif action.dest in OPTIONS and OPTIONS[action.dest].words:
-            action.choices = OPTIONS[action.dest].words
+        elif action.dest in OPTIONS and (value := OPTIONS[action.dest].value) and value.words:
+            action.choices = value.words
     return parser
 
 

@@ -8,7 +8,6 @@ import pytest
 from tests.decision.test_nesting import SHARED_5, Program, shell
 from tests.helpers import SERVER, assert_disjoint
 from topomap import CpuSet
-from topomap.decision.following import follower
 from topomap.environ.ownership import Environment
 from topomap.placement.closest import dealt
 from topomap.testing import build
@@ -22,8 +21,8 @@ class Followed(Program):
     def selects(self, *gpus, process=None, **observed):
         """By default, in a worker that multiprocessing started."""
         process, observed = process or self.child(), {"by_multiprocessing": True} | observed
-        request = follower(Environment(self.env).job, (f"gpu:{gpu}" for gpu in gpus))._asdict()
-        return process.bind(observed, **request.pop("options"), **request)
+        job, near = Environment(self.env).job, [f"gpu:{gpu}" for gpu in gpus]
+        return process.bind(observed, role="follower", job=job, near=near)
 
 
 def test_the_job_keeps_its_cores_and_gets_no_thread_count():

@@ -4,7 +4,6 @@ import pytest
 
 from tests.deciding import decided
 from tests.helpers import ROOT
-from topomap.decision import layout
 from topomap.environ.state import Job
 from topomap.placement.options import DEFAULTS
 from topomap.testing import build
@@ -13,7 +12,7 @@ SERVER = build(threads_per_core=1, gpus=8, opencl=False)  # four cores for each 
 RANK = {"LOCAL_RANK": "5", "LOCAL_WORLD_SIZE": "8"}
 BOUND = {"SLURM_LOCALID": "1", "SLURM_STEP_TASKS_PER_NODE": "8", "SLURM_CPU_BIND_LIST": "0x3,0xc"}
 TASK = {"SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1"}
-JOB = Job(SERVER.load().cpus, ("gpu:0", "gpu:7"), None, DEFAULTS, None, {}, (), None, {})
+JOB = Job(SERVER.load().cpus, ("gpu:0", "gpu:7"), None, DEFAULTS, {}, (), None, {})
 
 # How a row starts; the variables and the request; and the first worker's CPUs, and whether it is
 # bound, shared, and given a thread count.
@@ -24,7 +23,7 @@ ROWS = {
     "A Slurm step has one task": (TASK, {}, "0-31 bound"),
     "A follower without a rank": (
         {},
-        {"role": "follower", "near": "gpu:0", "job": JOB},
+        {"role": "follower", "near": ["gpu:0"], "job": JOB},
         "0-31 bound",
     ),
     "Each rank sees only": (
@@ -47,19 +46,14 @@ ROWS = {
 def test_the_manual_has_a_row_for_each_rule():
     page = (ROOT / "docs" / "rules.md").read_text()
     rows = page.partition("| Situation | What happens |")[2].partition("\n\n")[0].splitlines()[2:]
-    assert len(rows) == len(layout.RULES)
     assert all(row.startswith(f"| {start}") for row, start in zip(rows, ROWS, strict=True))
 
 
-@pytest.mark.parametrize(("number", "row"), list(enumerate(ROWS)), ids=list(ROWS))
-def test_each_row(number, row, monkeypatch):
+@pytest.mark.parametrize("row", ROWS)
+def test_each_row(row):
     env, request, expected = ROWS[row]
     machine = SERVER.load(env=env, allowed_cpus="2-3" if env is BOUND else None)
     binding = decided(machine, before_start=True, **request).bindings[0]
     placement, has_count = binding.placement, "TOPOMAP_THREADS" in binding.variables
     marks = {"bound": binding.binds, "shared": placement.shared, "threads": has_count}
     assert [str(placement.cpus), *(word for word in marks if marks[word])] == expected.split()
-    # No earlier rule fits.
-    monkeypatch.setattr(layout, "RULES", layout.RULES[:number])
-    with pytest.raises(StopIteration):
-        decided(machine, before_start=True, **request)

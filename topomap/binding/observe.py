@@ -20,22 +20,29 @@ from topomap.model.errors import BindError, ParseError
 from topomap.placement.values import Placement
 from topomap.sysfs.own_mask import current_cpus, process_cpus
 from topomap.sysfs.process import (
+    ancestors,
     children_by_parent,
     has_own_proc,
     initial_environment,
     openmp_libraries,
-    parent_of,
 )
 
 
 def current_placement() -> Placement | None:
-    """What topomap gave this thread; or else its process, or the worker that that is a child of."""
+    """Return the placement that topomap gave this thread, its process, or the worker above that.
+
+    Returns None if there is none. In a data loader or a pool's task:
+
+        gpu = topomap.current_placement().device_indices[0]
+    """
     if own := applying.APPLIER.of_thread():
         return own
-    held, env = state.read_state(os.environ), os.environ
-    # Other GPUs make another worker, as under Ray, except in the process itself or in a share.
-    is_ours = held.pid == os.getpid() or any(enclosure.is_share for enclosure in held.enclosures)
-    return held.placement if held.same_rank(env) and (is_ours or held.same_gpus(env)) else None
+    saved = state.read_state(os.environ)
+    # A child that sees other GPUs is another worker, as under Ray, unless it is inside a share.
+    is_confined = saved.pid == os.getpid() or any(outer.is_share for outer in saved.enclosures)
+    if saved.same_rank(os.environ) and (is_confined or saved.same_gpus(os.environ)):
+        return saved.placement
+    return None
 
 
 class KernelBinding(NamedTuple):
@@ -48,43 +55,72 @@ class KernelBinding(NamedTuple):
 
 
 def current_binding() -> KernelBinding:
-    """The calling thread's CPUs and memory policy, whoever set them."""
-    import ctypes
+    """Return the calling thread's CPUs and memory policy, whoever set them.
+
+    For example, to see what a launcher has done:
+
+        print(topomap.current_binding().cpus)
+    """
+    import ctypes  # A plain `run` does not need it.
 
     if noted := applying.APPLIER.noted_binding():
         return KernelBinding(*noted)
     if sys.platform != "linux":
         raise BindError(f"binding needs Linux, and this is {sys.platform}")
-    return KernelBinding(current_cpus(), ctypes.CDLL(None).sched_getcpu(), *kernel_policy())
+    policy, nodes = kernel_policy()
+    last_cpu = ctypes.CDLL(None).sched_getcpu()
+    return KernelBinding(cpus=current_cpus(), last_cpu=last_cpu, policy=policy, memory_nodes=nodes)
 
 
 def observe(machine: Machine, *, before_start: bool = False, siblings: bool = False) -> Observation:
-    """For a recording, the process that it describes: nothing of this host counts."""
+    """Return what the decision needs to know of this process, or of a recording's.
+
+    `siblings` also looks up the masks of the launcher's other ranks, which takes time.
+    """
     if not machine.is_live:
-        # The mask is taken to be the one that topomap last applied, if the variables name one.
-        enclosures, found = state.read_state(machine.env).enclosures, machine.allowed_cpus
-        mask = (
-            enclosures[0].cpus
-            if enclosures and enclosures[0].cpus <= machine.source.cgroup_cpus
-            else found
-        )
-        seen = Observation(machine.env, mask, found, os.getpid(), before_start)
-        is_x86_64 = _recorded_on_x86(machine)
-        return seen._replace(by_multiprocessing=_by_multiprocessing(), is_x86_64=is_x86_64)
+        return _observe_recording(machine, before_start)
     # The process may have been bound since the machine was loaded.
     ours = {*state.VARIABLES, *state.read_state(os.environ).exported}
     env = {name: value for name, value in machine.env.items() if name not in ours}
     env |= {name: os.environ[name] for name in ours if name in os.environ}
+
     mask, found = process_cpus(), machine.allowed_cpus
-    if before := _before_openmp(mask) if openmp_binds(env) else None:
-        mask, found = before, starting_cpus(before, env, lambda: machine.source.cgroup_cpus)
-    seen = Observation(env, mask, found, os.getpid(), before_start)
-    seen = seen._replace(sees_threads=has_own_proc(), openmp_shrank=bool(before))
-    if sys.platform == "linux":
-        seen = seen._replace(is_x86_64=os.uname().machine == "x86_64")
-    if "--memory" in env.get("TOPOMAP_OPTIONS", "").lower():
-        seen = seen._replace(has_policy=policy_in_force() is not None)
-    return _with_launcher(seen._replace(by_multiprocessing=_by_multiprocessing()), siblings)
+    before_openmp = _mask_before_openmp(mask) if openmp_binds(env) else None
+    if before_openmp:
+        mask = before_openmp
+        found = starting_cpus(mask, env, lambda: machine.source.cgroup_cpus)
+    may_default_policy = "--memory" in env.get("TOPOMAP_OPTIONS", "").lower()
+    process = Observation(
+        env=env,
+        mask=mask,
+        found=found,
+        pid=os.getpid(),
+        before_start=before_start,
+        sees_threads=has_own_proc(),
+        openmp_shrank=bool(before_openmp),
+        is_x86_64=sys.platform != "linux" or os.uname().machine == "x86_64",
+        has_policy=may_default_policy and policy_in_force() is not None,
+        by_multiprocessing=_by_multiprocessing(),
+    )
+    return _with_launcher(process, siblings)
+
+
+def _observe_recording(machine: Machine, before_start: bool) -> Observation:
+    """Describe the process that made a recording. Nothing of this host counts."""
+    # The mask is taken to be the one that topomap last applied, if the variables name one.
+    enclosures = state.read_state(machine.env).enclosures
+    mask = machine.allowed_cpus
+    if enclosures and enclosures[0].cpus <= machine.source.cgroup_cpus:
+        mask = enclosures[0].cpus
+    return Observation(
+        env=machine.env,
+        mask=mask,
+        found=machine.allowed_cpus,
+        pid=os.getpid(),
+        before_start=before_start,
+        is_x86_64=_recorded_on_x86(machine),
+        by_multiprocessing=_by_multiprocessing(),
+    )
 
 
 def _recorded_on_x86(machine: Machine) -> bool:
@@ -94,50 +130,61 @@ def _recorded_on_x86(machine: Machine) -> bool:
 
 
 def _by_multiprocessing() -> bool:
+    """Whether Python's multiprocessing has started this process."""
     module = sys.modules.get("multiprocessing.process")
     return bool(module and module.parent_process())
 
 
-def _with_launcher(seen: Observation, siblings: bool) -> Observation:
-    """The launcher is the nearest ancestor that is not, as a wrapper is, in this rank."""
+def _with_launcher(process: Observation, siblings: bool) -> Observation:
+    """Add the mask and the variables of the launcher that started this rank, if it is one."""
     try:
-        me = read_rank(seen.env)
-    except ParseError:  # the decision reports it
-        me = None
-    if not me or not me.launcher:
-        return seen
-    pid = os.getppid()
-    for _ in range(64):
-        theirs = initial_environment(pid) if has_own_proc() else None
-        if theirs is None or theirs.get(me.launcher.rank_variable, "").strip() != str(me.rank):
-            break
-        pid = parent_of(pid) or pid
-    masks = _rank_masks(pid, me.launcher) if siblings else {}
-    return seen._replace(launcher_mask=_mask_of(pid), launcher_env=theirs, sibling_masks=masks)
+        local = read_rank(process.env)
+    except ParseError:  # The decision reports that.
+        return process
+    if not local or not local.launcher:
+        return process
+    pid, env = _launcher_process(local.launcher.rank_variable, local.rank)
+    masks = _rank_masks(pid, local.launcher) if siblings else {}
+    return process._replace(launcher_mask=_mask_of(pid), launcher_env=env, sibling_masks=masks)
+
+
+def _launcher_process(variable: str, rank: int) -> tuple[int, dict[str, str] | None]:
+    """Return the nearest ancestor that is no part of this rank, as a wrapper script would be.
+
+    Its variables come with it, or None if they cannot be read.
+    """
+    pid, env = os.getppid(), None
+    if has_own_proc():
+        for pid in ancestors(os.getpid()):
+            env = initial_environment(pid)
+            if env is None or env.get(variable, "").strip() != str(rank):
+                break
+    return pid, env
 
 
 def _rank_masks(parent: int, launcher: Launcher) -> dict[int, CpuSet]:
-    """The masks that a launcher gave those of its ranks that are running."""
+    """Return the masks that a launcher gave those of its ranks that are running."""
     masks = {}
     for pid in children_by_parent().get(parent, ()):
-        mask, env = _mask_of(pid), initial_environment(pid) or {}
+        mask = _mask_of(pid)
+        env = initial_environment(pid) or {}
         with contextlib.suppress(KeyError, ValueError):
-            # Under `run`, it may since have been narrowed.
-            found = CpuSet(env[FOUND_CPUS]) if env.get(APPLIED_CPUS) == str(mask) else mask
-            if found:
-                masks[int(env[launcher.rank_variable])] = found
+            if env.get(APPLIED_CPUS) == str(mask):  # `run` has narrowed it since.
+                mask = CpuSet(env[FOUND_CPUS])
+            if mask:
+                masks[int(env[launcher.rank_variable])] = mask
     return masks
 
 
 def _mask_of(pid: int) -> CpuSet | None:
     try:
         return CpuSet(os.sched_getaffinity(pid))
-    except (OSError, AttributeError):  # it is gone, or this is not Linux
+    except (OSError, AttributeError):  # The process has ended, or this is not Linux.
         return None
 
 
-def _before_openmp(mask: CpuSet) -> CpuSet | None:
-    """The mask that OpenMP found, if it has since shrunk this thread to one of its places."""
+def _mask_before_openmp(mask: CpuSet) -> CpuSet | None:
+    """Return the mask that OpenMP found, if it has since bound this thread to one of its places."""
     places: list[CpuSet] = []
     with contextlib.suppress(OSError, AttributeError):
         for path in openmp_libraries():
@@ -147,6 +194,7 @@ def _before_openmp(mask: CpuSet) -> CpuSet | None:
 
 
 def _places(library: str) -> Iterator[CpuSet]:
+    """Yield the places of an OpenMP library that this process has loaded."""
     import ctypes
 
     openmp = ctypes.CDLL(library)

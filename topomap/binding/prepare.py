@@ -1,6 +1,5 @@
 """Prepares a decision: loads the machine, observes the process, decides, and checks the result."""
 
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,8 @@ from topomap.binding import apply as applying
 from topomap.binding.commit import raise_faults
 from topomap.binding.log import append
 from topomap.binding.observe import observe
-from topomap.decision.entry import decide_here
-from topomap.decision.request import Decision, Hook, Request
+from topomap.decision.defaults import Entry, decide_with_defaults
+from topomap.decision.request import Decision, Request
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
 from topomap.environ.ownership import is_disabled
@@ -17,7 +16,7 @@ from topomap.model.errors import BindError, FormatError, Notice, Notices, ParseE
 
 
 def load_for_binding(**options: Any) -> tuple[Machine, Notices]:
-    """`load`, except that a bad TOPOMAP_ variable costs a warning and not the job."""
+    """Return `load`'s machine, and warnings. A bad TOPOMAP_ variable must not cost the job."""
     notices = Notices()
     try:
         return load(**options), notices
@@ -33,40 +32,50 @@ def load_for_binding(**options: Any) -> tuple[Machine, Notices]:
 def prepare(
     machine: Machine,
     request: Request,
-    notices: Notices,
     *,
+    entry: Entry,
+    notices: Notices,
     before_start: bool = False,
     command: Sequence[str] = (),
-    follow: bool = False,
     strict: bool = False,
     dry_run: bool = False,
 ) -> Decision:
-    """The decision for this process. Its warnings begin with `notices`. Nothing is changed."""
-    obstacle = None
-    try:
-        if not dry_run:
-            applying.APPLIER.check(machine)
-    except BindError as error:
-        if not machine.is_live:
-            raise
-        obstacle = Notice("bind-failed", str(error))  # The job goes on, unpinned.
-    seen = observe(machine, before_start=before_start, siblings=request.options["map"] == "closest")
-    seen = seen._replace(command=command)
-    decision = decide_here(machine, seen, request, _hook() if follow else None)
+    """Return an entry's decision for this process. Nothing is changed.
+
+    The decision's warnings begin with `notices`. `before_start` says that the program to be placed
+    has yet to start, and `command` is that program.
+    """
+    obstacle = None if dry_run else _why_nothing_binds(machine)
+    wants_siblings = request.options["map"] == "closest"
+    process = observe(machine, before_start=before_start, siblings=wants_siblings)
+    decision = decide_with_defaults(entry, machine, process._replace(command=command), request)
     warnings = Notices(notices, decision.warnings)
-    if obstacle:
-        decision, warnings = decision.only_variables(), Notices([obstacle])
-    elif request.role == "workers" and machine.is_live and not _policy_works(decision, warnings):
+    if obstacle:  # The job goes on, unpinned.
+        decision = decision.only_variables()
+        warnings = Notices([obstacle])
+    # A failure that every new worker would meet is found here, so that it costs only one warning.
+    if decision.starts_workers and machine.is_live and not _policy_works(decision, warnings):
         decision = decision.without_policy()
-    if request.role == "workers" and not dry_run:  # If the log fails, that is one warning too.
+    if decision.starts_workers and not dry_run:
         append("", warnings)
     if strict:
         raise_faults(warnings)
     return decision._replace(warnings=warnings)
 
 
+def _why_nothing_binds(machine: Machine) -> Notice | None:
+    """Return a warning if this system cannot bind. Binding to a recording is an error."""
+    try:
+        applying.APPLIER.check(machine)
+    except BindError as error:
+        if not machine.is_live:
+            raise
+        return Notice("bind-failed", str(error))
+    return None
+
+
 def _policy_works(decision: Decision, warnings: Notices) -> bool:
-    """Tries the workers' memory policy here, so that a refusal is one warning and not one each."""
+    """Try the first worker's memory policy in this process, and put the old one back."""
     first, applier = decision.bindings[0], applying.APPLIER
     if not first.memory:
         return True
@@ -74,11 +83,3 @@ def _policy_works(decision: Decision, warnings: Notices) -> bool:
     accepted = applier.set_policy(first.memory, first.placement, warnings)
     restore()
     return accepted
-
-
-def _hook() -> Hook:
-    from topomap.binding.pool_controls import find_threadpoolctl
-
-    return Hook(
-        os.path.join(os.path.dirname(os.path.abspath(__file__)), "hook"), find_threadpoolctl()
-    )

@@ -1,23 +1,21 @@
 """What the commands share: options, loading and output."""
 
-from __future__ import annotations
-
 import argparse
+import json
 import re
 import sys
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
-from topomap.model.errors import Notice, Notices, TopomapError, printable, quoted
+from topomap.discovery.load import load
+from topomap.discovery.machine import Machine
+from topomap.model.errors import Notice, Notices, ParseError, TopomapError, printable, quoted
+from topomap.placement.option_values import Count
+from topomap.placement.options import GPU_SECTION, OPTIONS, Options, with_defaults
 
-if TYPE_CHECKING:
-    from topomap.discovery.machine import Machine
-    from topomap.placement.options import Options
-
+T = TypeVar("T")
 SCHEMA = 1
-# topomap is not translated, and argparse's search for translations costs every command 2 ms.
-vars(argparse)["_"] = str
 
 
 class UsageError(TopomapError):
@@ -25,13 +23,14 @@ class UsageError(TopomapError):
 
 
 class Parser(argparse.ArgumentParser):
+    """One command's parser. Its description and examples come from the command's docstring."""
+
     def __init__(self, command: str, doc: str) -> None:
         description, _, examples = doc.partition("examples:")
         super().__init__(
             f"topomap {command}",
             description=description,
             epilog=f"examples:{examples}",
-            # With a width of its own, argparse does not import shutil to find one.
             formatter_class=partial(argparse.RawDescriptionHelpFormatter, width=80),
             allow_abbrev=False,
         )
@@ -56,17 +55,21 @@ class Parser(argparse.ArgumentParser):
 
 
 class _ShortHelp(argparse.Action):
+    """Prints the help for only the flags in its `const`."""
+
     def __call__(self, parser: Any, args: Any, values: Any, flag: Any = None) -> None:
         short = Parser(parser.prog.partition(" ")[2], parser.description)
         short.usage, short.epilog = parser.usage, parser.epilog
         known = parser._option_string_actions
-        short._optionals._group_actions[:] = [known[each] for each in self.const]
+        short._optionals._group_actions[:] = [known[name] for name in self.const]
         short.epilog += f"\n{parser.prog} --help shows all the options."
         short.print_help()
         parser.exit()
 
 
 class _Source(argparse.Action):
+    """Stores --from, with a warning if that replaces an earlier one."""
+
     def __call__(self, parser: Any, args: Any, path: Any, flag: Any = None) -> None:
         if args.source not in (None, path):
             complain(f"warning: --from is given more than once, so {args.source} is not read")
@@ -77,28 +80,26 @@ def word(text: str) -> str:
     return text.strip().lower()
 
 
-def count(text: str) -> int:
-    if not (text.strip().isdecimal() and len(text) < 10 and int(text) > 0):
-        raise argparse.ArgumentTypeError(f"{quoted(text)} is not a whole number above 0")
-    return int(text)
+def _argument_type(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Wrap a parser of ours, so that argparse reports its message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ParseError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+count = _argument_type(Count().from_text)
 
 
 def seconds(text: str) -> float:
-    if (
-        not re.fullmatch(r"\s*[0-9]{0,7}\.?[0-9]+\s*s?\s*", text)
-        or not 0 < float(text.strip(" s")) < 1e7
-    ):
+    is_number = re.fullmatch(r"\s*[0-9]{0,7}\.?[0-9]+\s*s?\s*", text)
+    if not is_number or not 0 < float(text.strip(" s")) < 1e7:
         raise argparse.ArgumentTypeError(f"{quoted(text)} is not a number of seconds above 0")
     return float(text.strip(" s"))
-
-
-def _word_or_count(words: tuple[str, ...], takes_count: bool, text: str) -> str | int:
-    if word(text) in words:
-        return word(text)
-    if takes_count and not text.strip().isalpha():
-        return count(text)
-    choices = " or ".join(["a number"] * takes_count + list(words))
-    raise argparse.ArgumentTypeError(f"{quoted(text)} is not {choices}")
 
 
 def _variable(text: str) -> tuple[str, str]:
@@ -109,7 +110,7 @@ def _variable(text: str) -> tuple[str, str]:
 
 
 def add_machine_arguments(parser: Parser, live: str | None = None) -> None:
-    """`live` says why the command needs this very machine."""
+    """Add --json and the flags of `load`. `live` says why the command cannot take --from."""
     parser.set_defaults(live=live)
     parser.flag("--json", "print one JSON object")
     add = parser.add_argument_group("the machine").add_argument
@@ -146,8 +147,6 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_machine(args: argparse.Namespace) -> Machine:
-    from topomap.discovery.load import load
-
     if args.live and args.source is not None:
         raise UsageError(f"{args.live}, so it cannot take --from")
     if args.live and sys.platform != "linux":
@@ -156,41 +155,45 @@ def load_machine(args: argparse.Namespace) -> Machine:
 
 
 def add_plan_arguments(
-    parser: Parser, workers: str, without: str = "", **after: Mapping[str, Mapping[str, Any]]
-) -> None:
-    """`after` has the command's own flags, by the keyword of the option that they follow."""
-    from topomap.placement.options import OPTIONS, SECTIONS
+    parser: Parser, workers_help: str, without: Collection[str] = ()
+) -> argparse._ArgumentGroup:
+    """Add --workers, and a flag for each option but those in `without`.
 
-    add = parser.add_argument_group("workers and their GPUs").add_argument
-    add("--workers", metavar="N", type=count, help=workers)
-    for keyword, (default, usage, text, words) in OPTIONS.items():
-        if keyword in SECTIONS:
-            add = parser.add_argument_group(SECTIONS[keyword]).add_argument
-        flag, _, value = usage.partition(" ")
-        kind: dict[str, Any] = {"metavar": value, "type": count if value == "N" else str}
-        if words:
-            kind["type"] = partial(_word_or_count, words, value.startswith("N|"))
-        elif not value:
-            kind = {"action": "store_false" if default else "store_true"}
-        if keyword != without:
-            add(flag, dest=keyword, default=default, help=text, **kind)
-        for own, settings in after.get(keyword, {}).items():
-            add(own, **settings)
+    Returns the help's section on GPUs, for a command to add flags of its own.
+    """
+    titles = dict.fromkeys(option.section for option in OPTIONS.values())
+    sections = {title: parser.add_argument_group(title) for title in titles}
+    sections[GPU_SECTION].add_argument("--workers", metavar="N", type=count, help=workers_help)
+    for keyword, option in OPTIONS.items():
+        if keyword in without:
+            continue
+        add = partial(
+            sections[option.section].add_argument,
+            option.flag,
+            dest=keyword,
+            default=option.default,
+            help=option.help,
+        )
+        if option.value:
+            add(metavar=option.value.usage, type=_argument_type(option.value.from_text))
+        else:
+            add(action="store_false" if option.default else "store_true")
+    return sections[GPU_SECTION]
 
 
 def plan_options(args: argparse.Namespace) -> Options:
-    from topomap.placement.options import OPTIONS, with_defaults
-
-    return with_defaults({k: value for k, value in vars(args).items() if k in OPTIONS}, "plan")
+    """Return the options that the flags of `add_plan_arguments` have given."""
+    given = {name: value for name, value in vars(args).items() if name in OPTIONS}
+    return with_defaults(given, "plan")
 
 
 def complain(message: str) -> None:
-    # One write, so that the lines of several ranks do not mix.
+    """Print a line on stderr. It takes one write, so that several ranks' lines do not mix."""
     try:
         if sys.stderr:
             sys.stderr.write(f"topomap: {printable(message)}\n")
             sys.stderr.flush()
-    except OSError:  # a full disk or a closed pipe must not stop a job, nor change its status
+    except OSError:  # A full disk or a closed pipe must not stop a job, nor change its status.
         sys.stderr = None
 
 
@@ -205,11 +208,9 @@ def warn(notices: Iterable[Notice]) -> None:
 
 
 def finish(result: str | Mapping[str, object], *warnings: Iterable[Notice]) -> int:
-    """Print text as it is, or a document as JSON."""
+    """Print the warnings, and text as it is or a document as JSON. Returns the status 0."""
     notices = Notices(*warnings)
     if not isinstance(result, str):
-        import json
-
         listed = [notice._asdict() for notice in notices]
         result = json.dumps({"schema": SCHEMA, **result, "warnings": listed}, indent=2)
     warn(notices)

@@ -11,7 +11,7 @@ import argparse
 from collections.abc import Sequence
 
 from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
-from topomap.decision.plan import network_of
+from topomap.decision.nics import network_of
 from topomap.discovery.holders import claims
 from topomap.discovery.machine import Machine
 from topomap.discovery.selectors.expressions import evaluate

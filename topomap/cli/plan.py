@@ -7,6 +7,7 @@ examples:
 """
 
 import argparse
+import shlex
 
 from topomap.cli.common import (
     Parser,
@@ -16,55 +17,54 @@ from topomap.cli.common import (
     load_machine,
     note_defaults,
     plan_options,
-    word,
 )
 from topomap.decision.plan import plan_for
-from topomap.decision.request import POLICIES, Request
+from topomap.decision.request import Request
 from topomap.exports import EXPORTS, export, exports_of
 from topomap.placement.idle import idle_nodes
+from topomap.placement.options import Trait, having, policy_of
 from topomap.placement.values import Plan
+from topomap.views.svg.picture import svg
+from topomap.views.tables import plan_table
 
 
 def add_arguments(parser: Parser) -> None:
     parser.usage = "topomap plan [OPTIONS]"
     formats = ("table", "json", "svg", *exports_of("plan"))
     parser.choice("--format", formats, "default: table", "table")
-    text = "the memory policy in numactl and container lines (default: none)"
-    memory = {"--memory": {"type": word, "choices": POLICIES, "help": text}}
-    # It shows NICs unasked.
-    add_plan_arguments(parser, "default: one for each visible GPU", "nic", memory_nodes=memory)
+    without = ["nic", *having(Trait.NEEDS_A_PROCESS)]  # A plan shows NICs unasked.
+    add_plan_arguments(parser, "default: one for each visible GPU", without)
     add_machine_arguments(parser)
 
 
 def main(args: argparse.Namespace) -> int:
-    machine, form = load_machine(args), "json" if args.json else args.format
+    machine = load_machine(args)
+    form = "json" if args.json else args.format
     options = plan_options(args) | {"nic": form not in EXPORTS}
-    workers, request = plan_for(machine, args.workers, Request(options=options, memory=args.memory))
-    if form not in EXPORTS:
-        workers.warnings += tuple(idle_nodes(machine, workers, request.options))
+    plan, request = plan_for(machine, args.workers, Request(options=options))
+    defaults = list(request.defaults.values())
     if form != "json":
-        note_defaults(request.defaults.values())
+        note_defaults(defaults)
     if form in EXPORTS:
-        policy = request.memory or ("preferred" if request.options["memory_nodes"] else None)
-        return finish(*export(form, workers, policy), workers.warnings)
-    view = _view(workers, form)
-    defaults = {"defaults": list(request.defaults.values())}
-    return finish(view | defaults if isinstance(view, dict) else view, workers.warnings)
+        text, notices = export(form, plan, policy_of(request.options))
+        return finish(text, notices, plan.warnings)
 
-
-def _view(workers: Plan, form: str) -> str | dict[str, object]:
-    pairs = list(zip(workers, workers.env, strict=True))
+    plan.warnings += tuple(idle_nodes(machine, plan, request.options))
     if form == "json":
-        return {"workers": [w.as_json() | ({"env": env} if env else {}) for w, env in pairs]}
-    if form == "svg":
-        from topomap.views.svg.picture import svg
+        return finish({"workers": _documents(plan), "defaults": defaults}, plan.warnings)
+    return finish(svg(plan) if form == "svg" else _table(plan), plan.warnings)
 
-        return svg(workers)
-    import shlex
 
-    from topomap.views.tables import plan_table
+def _documents(plan: Plan) -> list[dict[str, object]]:
+    pairs = zip(plan, plan.env, strict=True)
+    return [worker.as_json() | ({"env": env} if env else {}) for worker, env in pairs]
 
-    lines = (
-        f"\nrank {w.rank}: {shlex.join(map('='.join, env.items()))}" for w, env in pairs if env
-    )
-    return plan_table(workers) + "".join(lines)
+
+def _table(plan: Plan) -> str:
+    """Return the plan's table, and below it any variables of each worker."""
+    lines = [plan_table(plan)]
+    for worker, env in zip(plan, plan.env, strict=True):
+        if env:
+            settings = (f"{name}={value}" for name, value in env.items())
+            lines.append(f"rank {worker.rank}: {shlex.join(settings)}")
+    return "\n".join(lines)

@@ -14,6 +14,7 @@ examples:
 
 import argparse
 import os
+import shlex
 import sys
 from collections.abc import Iterable
 from functools import partial
@@ -35,14 +36,18 @@ from topomap.cli.common import (
     plan_options,
     seconds,
     warn,
-    word,
 )
+from topomap.decision.defaults import Entry
+from topomap.decision.entries.process import decide_for_process
+from topomap.decision.entries.workers import decide_for_workers
 from topomap.decision.named import for_each_gpu
-from topomap.decision.request import POLICIES, Binding, Decision, Request
+from topomap.decision.request import Binding, Decision, Request
 from topomap.discovery.machine import Machine
 from topomap.environ.state import FOLLOW, THREADPOOLCTL
 from topomap.launch.execute import CannotRun, become, find_program, restore_locale, run_unsupervised
 from topomap.model.errors import BindError, Notice, Notices
+from topomap.placement.idle import idle_nodes
+from topomap.placement.values import Placement
 
 _OWN = (FOLLOW, THREADPOOLCTL)  # variables that would tell a user nothing
 _ISOLATED = (
@@ -64,15 +69,15 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("--dry-run", "show what would be done, and run nothing")
     parser.flag("--verbose", "show what is done, here and in the processes below")
     parser.flag("--strict", "fail on any warning that is more than advice")
-    wait = {"metavar": "SECONDS", "nargs": "?", "type": seconds, "const": float("inf")}
-    switch, policy = {"action": "store_true"}, {"type": word, "choices": POLICIES}
-    add_plan_arguments(
-        parser,
-        "start N workers",
-        devices={"--isolate": switch | {"help": f"hide the other GPUs; {_ISOLATED}"}},
-        pick={"--wait": wait | {"help": "with --pick, wait until enough GPUs are free"}},
-        isolated={"--rebind": switch | {"help": "plan from the cgroup's CPUs, not the launcher's"}},
-        memory_nodes={"--memory": policy | {"help": "a policy (default: pages follow the CPUs)"}},
+    gpus = add_plan_arguments(parser, "start N workers")
+    gpus.add_argument("--isolate", action="store_true", help=f"hide the other GPUs; {_ISOLATED}")
+    gpus.add_argument(
+        "--wait",
+        metavar="SECONDS",
+        nargs="?",
+        type=seconds,
+        const=float("inf"),
+        help="with --pick, wait until enough GPUs are free",
     )
     add_machine_arguments(parser)
     parser.shorten_help(
@@ -82,84 +87,114 @@ def add_arguments(parser: Parser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    args.command = args.command[1:] if args.command[:1] == ["--"] else args.command
-    if not args.command and not args.dry_run:
-        raise UsageError("no command to run: write topomap run [OPTIONS] -- COMMAND")
-    for one, other in (("near", "devices"), ("per_gpu", "workers")):
-        if getattr(args, one) and getattr(args, other):
-            raise UsageError(f"give --{one.replace('_', '-')} or --{other}, not both")
-    if args.json and not args.dry_run:
-        raise UsageError("--json goes with --dry-run")
-    if args.wait and not args.pick:
-        raise UsageError("--wait goes with --pick")
+    if args.command[:1] == ["--"]:
+        del args.command[0]
+    _check_arguments(args)
     machine, notices = load_for_binding(**load_options(args))
     if not args.dry_run:
         _set_environment(args)
     starts_workers = bool(args.per_gpu or args.workers)
     request = Request(
-        "workers" if starts_workers else "process",
-        ",".join(args.near or ()) or None,
-        plan_options(args),
+        near=",".join(args.near or ()) or None,
+        options=plan_options(args),
         size=args.workers,
-        memory=args.memory,
-        rebind=args.rebind,
-        isolate=args.isolate,
+        hides_gpus=args.isolate,
         exports_ranks=starts_workers,
     )
     if args.per_gpu:
         request = for_each_gpu(machine, request)
-    how = {
-        "before_start": True,
-        "command": args.command,
-        "follow": args.follow,
-        "strict": args.strict,
-        "dry_run": args.dry_run,
-    }
+    decide = partial(
+        prepare,
+        entry=_entry(args.follow, starts_workers),
+        notices=notices,
+        before_start=True,
+        command=args.command,
+        strict=args.strict,
+        dry_run=args.dry_run,
+    )
     if not args.pick:
-        return _run(machine, prepare(machine, request, notices, **how), args)
-    from topomap.launch.picked import picked_job
+        return _carry_out(machine, decide(machine, request), args)
 
-    if not args.dry_run:  # before any waiting
+    from topomap.launch.picked import picked_job  # A plain `run` claims nothing.
+
+    wait = None
+    if not args.dry_run:  # What can fail must do so before any waiting.
         applying.APPLIER.check(machine)
         find_program(args.command[0])
-    wait = None if args.dry_run else args.wait or 0
-    with picked_job(machine, request, notices, wait, complain, **how) as decision:
-        return _run(machine, decision, args)
+        wait = args.wait or 0
+    with picked_job(machine, request, decide, notices=notices, wait=wait, say=complain) as decision:
+        return _carry_out(machine, decision, args)
 
 
-def _run(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
-    bindings, starts_workers = decision.bindings, bool(args.per_gpu or args.workers)
-    is_first = (starts_workers or "LOCAL_RANK" in machine.env) and not bindings[0].placement.rank
-    if args.isolate and (args.dry_run or args.verbose or is_first):
+def _check_arguments(args: argparse.Namespace) -> None:
+    if not args.command and not args.dry_run:
+        raise UsageError("no command to run: write topomap run [OPTIONS] -- COMMAND")
+    if args.near and args.devices:
+        raise UsageError("give --near or --devices, not both")
+    if args.per_gpu and args.workers:
+        raise UsageError("give --per-gpu or --workers, not both")
+    if args.json and not args.dry_run:
+        raise UsageError("--json goes with --dry-run")
+    if args.wait and not args.pick:
+        raise UsageError("--wait goes with --pick")
+
+
+def _entry(follows: bool, starts_workers: bool) -> Entry:
+    if follows:
+        from topomap.binding.follow import job_entry  # A plain `run` needs no hook.
+
+        return job_entry(starts_workers=starts_workers)
+    return decide_for_workers if starts_workers else decide_for_process
+
+
+def _carry_out(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
+    """Show the decision, or start the command by it. Returns the status to exit with."""
+    has_local_rank = decision.starts_workers or "LOCAL_RANK" in machine.env
+    is_first_rank = has_local_rank and decision.bindings[0].placement.rank == 0
+    if args.isolate and (args.dry_run or args.verbose or is_first_rank):
         complain(f"note: {_ISOLATED}")
-    shares = decision.shares() if args.dry_run or args.verbose else []
-    later = [f"on selecting {','.join(s.devices)}: CPUs {s.cpus}; {s.reason}" for s in shares]
     if args.dry_run:
-        from topomap.placement.idle import idle_nodes
-
-        placed = [each.placement for each in bindings if each.enclosure and each.enclosure.is_share]
-        decision.warnings.extend(idle_nodes(machine, shares or placed, decision.options))
-        entries = [each.placement.as_json() | {"env": each.variables} for each in bindings]
-        lines = [line for each in bindings for line in (_account(each), *_settings(each))]
-        followed = {"shares": [share.as_json() for share in shares]} if args.follow else {}
-        document = {"workers": entries, **followed, "defaults": decision.defaults}
-        if decision.defaults:
-            lines.insert(0, f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}")
-        return finish(document if args.json else "\n".join(lines + later), decision.warnings)
-    note_defaults(decision.defaults if args.verbose else ())
-    for line in later:
-        complain(line)
+        return _show(machine, decision, args)
+    if args.verbose:
+        note_defaults(decision.defaults)
+        for share in decision.shares():
+            complain(_on_selecting(share))
 
     start = partial(_start, find_program(args.command[0]), args, decision.warnings)
     _warn(decision.warnings)
-    if not starts_workers and not args.pick:
-        return start(bindings[0])
-    workers = [partial(start, binding) for binding in bindings]
+    if not decision.starts_workers and not args.pick:
+        return start(decision.bindings[0])
+    starters = [partial(start, binding) for binding in decision.bindings]
     if sys.platform != "linux":
-        return run_unsupervised(workers)
-    from topomap.launch.supervisor import supervise
+        return run_unsupervised(starters)
+    from topomap.launch.supervisor import supervise  # It needs Linux's signals, and ctypes.
 
-    return supervise(workers, complain, is_one_command=not starts_workers)
+    return supervise(starters, complain, is_one_command=not decision.starts_workers)
+
+
+def _show(machine: Machine, decision: Decision, args: argparse.Namespace) -> int:
+    """Print what would be done, for --dry-run."""
+    bindings, shares = decision.bindings, decision.shares()
+    workers = [b.placement for b in bindings if b.enclosure and b.enclosure.is_share]
+    decision.warnings.extend(idle_nodes(machine, shares or workers, decision.options))
+    if args.json:
+        document: dict[str, object] = {
+            "workers": [b.placement.as_json() | {"env": b.variables} for b in bindings]
+        }
+        if args.follow:
+            document["shares"] = [share.as_json() for share in shares]
+        return finish(document | {"defaults": decision.defaults}, decision.warnings)
+    lines = []
+    if decision.defaults:
+        lines.append(f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}")
+    for binding in bindings:
+        lines += [account(binding.placement, binding.memory, binding.binds), *_settings(binding)]
+    lines += map(_on_selecting, shares)
+    return finish("\n".join(lines), decision.warnings)
+
+
+def _on_selecting(share: Placement) -> str:
+    return f"on selecting {','.join(share.devices)}: CPUs {share.cpus}; {share.reason}"
 
 
 def _set_environment(args: argparse.Namespace) -> None:
@@ -171,14 +206,18 @@ def _set_environment(args: argparse.Namespace) -> None:
 
 
 def _start(path: str, args: argparse.Namespace, given: Notices, binding: Binding) -> int:
-    """Returns only if the command could not be started. `given` are the warnings so far."""
+    """Bind this process, and become the command. Returns a status only if that fails.
+
+    `given` are the warnings that have been printed already.
+    """
     try:
         commit = Commit(binding, args.strict, has_pools=False).keep()
         _warn(notice for notice in commit.warnings if notice not in given)
         if args.verbose and log_target() != STDERR:  # That log has the same line.
             complain(account(commit.placement, binding.memory, binding.binds))
-        for line in _settings(binding) if args.verbose else ():
-            complain(line)
+        if args.verbose:
+            for line in _settings(binding):
+                complain(line)
         become(path, args.command)
     except (BindError, CannotRun) as error:
         complain(str(error))
@@ -189,14 +228,11 @@ def _warn(notices: Iterable[Notice]) -> None:
     warn(notice._replace(message=signed(notice.message)) for notice in notices)
 
 
-def _account(binding: Binding) -> str:
-    return account(binding.placement, binding.memory, binding.binds)
-
-
 def _settings(binding: Binding) -> list[str]:
-    """The line that shows its variables, if it has any."""
-    import shlex
-
-    variables = binding.variables.items()
-    settings = [f"{k}={shlex.quote(v)}" for k, v in variables if v is not None and k not in _OWN]
+    """Return the line that shows a binding's variables, or no line if it has none."""
+    settings = [
+        f"{name}={shlex.quote(value)}"
+        for name, value in binding.variables.items()
+        if value is not None and name not in _OWN
+    ]
     return [f"rank {binding.placement.rank}: {' '.join(settings)}"] if settings else []

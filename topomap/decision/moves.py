@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from topomap.decision.scope import enclosing, gpus_of
+from topomap.decision.enclosures import enclosing, gpus_of
 from topomap.discovery.machine import Machine
 from topomap.environ.state import read_state
 from topomap.model.cpuset import CpuSet
@@ -29,18 +29,19 @@ class Running(Protocol):
 
 
 def new_cpus(machine: Machine, process: Running, allowed: CpuSet, env: Mapping[str, str]) -> CpuSet:
-    """Where one process should run, given its cgroup's CPUs and its variables."""
+    """Return where one process should run, given its cgroup's CPUs and its variables."""
     enclosures = read_state(env).enclosures
-    enclosures = enclosures if enclosures and process.cpus <= enclosures[0].cpus else ()
-    enclosure = next(iter(enclosing(machine, enclosures, env, process.devices, None)), None)
-    gpus = gpus_of(machine, enclosure) if enclosure and enclosure.is_share else ()
-    has_whole_share = (
-        enclosure and gpus and process.cpus == enclosure.cpus and not enclosure.sharing
-    )
+    if enclosures and not process.cpus <= enclosures[0].cpus:  # It has been moved since.
+        enclosures = ()
+    around = enclosing(machine, enclosures, env, process.devices, None)
+    outer = around[0] if around else None
+    gpus = gpus_of(machine, outer) if outer and outer.is_share else ()
+    has_whole_share = outer and gpus and process.cpus == outer.cpus and not outer.sharing
     if process.verdict == "local" and not has_whole_share:
         return process.cpus  # Its mask may be one rank's share, which must not grow.
-    cpus = (allowed & enclosure.cpus or allowed) if enclosure else allowed
-    planner = Planner(machine, cpus, isolated=enclosure is not None)
+    if outer:
+        allowed = allowed & outer.cpus or allowed
+    planner = Planner(machine, allowed, isolated=outer is not None)
     return planner.place([process.devices], slices=gpus or None)[0].cpus
 
 
@@ -51,20 +52,31 @@ def divide(
     allowed: CpuSet,
     env: Mapping[str, str],
 ) -> dict[int, CpuSet]:
-    """Each worker's share of a server's cores, by process. Empty if they already have their own."""
-    held = CpuSet().union(*(worker.cpus for worker in workers))
-    uses = sum(bool(core & worker.cpus) for worker in workers for core in machine.cores)
-    are_apart = uses == sum(bool(core & held) for core in machine.cores)
-    are_placed = are_apart or all(worker.shares_cores for worker in workers)
-    if len(workers) < 2 or (are_placed and all(w.verdict in ("local", "unknown") for w in workers)):
+    """Return each worker's share of a server's cores, by process, or nothing if all is well."""
+    if len(workers) < 2 or _are_well_placed(machine, workers):
         return {}
-    own = (held | server.cpus) & allowed
-    share = next((h for h in read_state(env).enclosures if h.is_share and own <= h.cpus), None)
-    if all(own & device.cpus for worker in workers for device in worker.devices):
-        allowed = own
+    in_use = CpuSet().union(server.cpus, *(worker.cpus for worker in workers)) & allowed
+    shares = (outer for outer in read_state(env).enclosures if outer.is_share)
+    share = next((share for share in shares if in_use <= share.cpus), None)
+    # The job keeps to the CPUs that it has, if some of those are near each of its GPUs.
+    if all(in_use & device.cpus for worker in workers for device in worker.devices):
+        allowed = in_use
     elif share:
-        allowed = allowed & share.cpus
-    ordered = sorted(workers, key=lambda w: ([str(d.pci) for d in w.devices], w.rank or 0, w.pid))
-    planner = Planner(machine, allowed, isolated=allowed == own != machine.cpus)
+        allowed &= share.cpus
+
+    def order(worker: Running) -> tuple[list[str], int, int]:
+        return [str(device.pci) for device in worker.devices], worker.rank or 0, worker.pid
+
+    ordered = sorted(workers, key=order)
+    was_given_these = allowed == in_use and in_use != machine.cpus
+    planner = Planner(machine, allowed, isolated=was_given_these)
     plan = planner.place([worker.devices for worker in ordered])
     return {worker.pid: placement.cpus for worker, placement in zip(ordered, plan, strict=True)}
+
+
+def _are_well_placed(machine: Machine, workers: Sequence[Running]) -> bool:
+    """Whether no worker is far from its GPU, and they have own cores or share them on purpose."""
+    users = (sum(bool(core & worker.cpus) for worker in workers) for core in machine.cores)
+    are_apart = all(count <= 1 for count in users)
+    are_near = all(worker.verdict in ("local", "unknown") for worker in workers)
+    return are_near and (are_apart or all(worker.shares_cores for worker in workers))

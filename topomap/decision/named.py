@@ -14,6 +14,8 @@ from topomap.vendors.accelerators import doubt_of_all
 
 
 class Named(NamedTuple):
+    """What a request's selectors stand for."""
+
     devices: Gpus = ()  # those of `--near`, or else of `--pick` or `--devices`
     doubt: str | None = None  # why a runtime's numbers are uncertain, if the GPUs go by those
     lost: int = 0  # how many of the uncertain numbers name nothing
@@ -21,22 +23,27 @@ class Named(NamedTuple):
 
 
 def find_named(machine: Machine, request: Request) -> Named:
+    """Look up the request's selectors. One that names nothing is an error, unless in doubt."""
     if request.picked:
         listed = selectors_in(request.options["devices"] or ())
-        return Named(request.picked.devices, opencl=_opencl_names(listed))
-    if (given := request.near or request.options["devices"]) is None:
-        return Named(doubt=_doubt_of_visible(machine, request.isolate))
-    if not (selectors := selectors_in(given)):
-        if request.near:
-            raise SelectorError(f"no device {given!r}: the list is empty")
+        return Named(devices=request.picked.devices, opencl=_opencl_names(listed))
+    if request.options["pick"] is not None:
+        raise PlanError("picked GPUs must be claimed: use `with topomap.claim(N):` around this")
+    given = request.near or request.options["devices"]
+    if given is None:
+        return Named(doubt=_doubt_of_visible(machine, request.hides_gpus))
+    selectors = selectors_in(given)
+    if not selectors and request.near:
+        raise SelectorError(f"no device {given!r}: the list is empty")
+    if not selectors:
         raise PlanError("the list of devices is empty")
-    runtimes = set(map(runtime_named, selectors)) - {""}
-    vendors = [v for v in machine.inventory.vendors if v.runtime in runtimes] if runtimes else []
-    doubt = next((v.numbering.doubt for v in vendors if v.numbering.doubt), None)
+
+    doubt = _doubt_of_runtimes(machine, selectors)
     if not request.near:
         doubt = doubt or doubt_of_accelerators(machine, selectors)
+    find = targets if request.near else select
     devices: list[Device] = []
-    lost, find = 0, targets if request.near else select
+    lost = 0
     for selector in selectors:
         try:
             devices += find(machine, selector)
@@ -44,28 +51,41 @@ def find_named(machine: Machine, request: Request) -> Named:
             if not (doubt and runtime_named(selector)):
                 raise
             lost += 1
-    return Named(tuple(devices), doubt, lost, _opencl_names(selectors))
+    return Named(devices=tuple(devices), doubt=doubt, lost=lost, opencl=_opencl_names(selectors))
+
+
+def _doubt_of_runtimes(machine: Machine, selectors: Sequence[Selector]) -> str | None:
+    """Say why a selector such as cuda:1 may mean another GPU than it seems to, if one may."""
+    runtimes = set(map(runtime_named, selectors)) - {""}
+    if not runtimes:  # Then the GPUs need not be read.
+        return None
+    vendors = (vendor for vendor in machine.inventory.vendors if vendor.runtime in runtimes)
+    return next(filter(None, (vendor.numbering.doubt for vendor in vendors)), None)
 
 
 def doubt_of_accelerators(machine: Machine, selectors: Sequence[Selector]) -> str | None:
     """Say why dealing these selectors to ranks may give them the wrong accelerators, if it may."""
-    texts = ("".join(each.lower().split()) for each in selectors if isinstance(each, str))
+    texts = ("".join(text.lower().split()) for text in selectors if isinstance(text, str))
     return doubt_of_all(machine.env) if "accel:all" in texts else None
 
 
 def _opencl_names(selectors: Sequence[Selector]) -> tuple[str, ...]:
-    """The selectors that go by OpenCL's names. So does a device that has no other name."""
-    names = (each.name if isinstance(each, Device) else str(each) for each in selectors)
+    """Return the selectors that go by OpenCL's names, as does a device that has no other name."""
+    names = (given.name if isinstance(given, Device) else str(given) for given in selectors)
     return tuple(name for name in names if name.strip().lower().startswith("opencl"))
 
 
-def _doubt_of_visible(machine: Machine, isolate: bool) -> str | None:
-    if not (vendor := machine.catalog.vendor):
+def _doubt_of_visible(machine: Machine, hides_gpus: bool) -> str | None:
+    """Say why the order of the visible GPUs is uncertain, if it is and that matters."""
+    vendor = machine.catalog.vendor
+    if not vendor:
         return None
-    # The order does not matter to workers that each get their GPU by its UUID.
     numbering = vendor.numbering
-    by_uuid = isolate and numbering.only_order_in_doubt and numbering.visible
-    return None if by_uuid and vendor.isolate(by_uuid) else numbering.doubt
+    # The order does not matter to workers that are each shown one GPU by its UUID.
+    may_use_uuids = hides_gpus and numbering.only_order_in_doubt and numbering.visible
+    if may_use_uuids and vendor.isolate(numbering.visible):
+        return None
+    return numbering.doubt
 
 
 def for_each_gpu(machine: Machine, request: Request) -> Request:
@@ -81,7 +101,7 @@ def for_each_gpu(machine: Machine, request: Request) -> Request:
 
 
 def one_target(machine: Machine, devices: Gpus) -> Gpus:
-    """What one process is to be near: its GPUs first, and several sets of CPUs as one."""
+    """Return what one process is to be near: its GPUs first, and several sets of CPUs as one."""
     near = tuple(sorted(dict.fromkeys(devices), key=lambda device: device.kind != "gpu"))
     if len(near) > 1 and all(device.kind == "region" for device in near):
         return tuple(targets(machine, ",".join(device.name for device in near)))

@@ -1,38 +1,35 @@
 """`plan`: the cores, memory and NICs of all the workers of a machine."""
 
-from __future__ import annotations
+from typing import Unpack
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Unpack
-
+from topomap.decision.bindings import with_priority_reasons
+from topomap.decision.checks import device_warnings
 from topomap.decision.defaults import with_site_defaults
 from topomap.decision.named import doubt_of_accelerators
-from topomap.decision.request import Request
+from topomap.decision.nics import network_for
+from topomap.decision.request import Request, request_for
+from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
-from topomap.discovery.warnings import warnings_for
 from topomap.environ.openmp import openmp_variables
 from topomap.environ.ownership import Environment
 from topomap.model.arguments import plain
-from topomap.model.errors import Notices, listing
-from topomap.placement.mapping import Gpus, assign_gpus, chosen_devices, selectors_in
+from topomap.model.errors import Notices
+from topomap.placement.mapping import assign_gpus, chosen_devices, selectors_in
 from topomap.placement.memory import with_memory_nodes
-from topomap.placement.options import Options, Policy, with_defaults
+from topomap.placement.options import Options, Trait, having, policy_of
+from topomap.placement.picking import pick, pick_warnings
 from topomap.placement.planner import Planner, slice_owners, slices_of
 from topomap.placement.quota import quota_part, slices_fraction, within_quota
 from topomap.placement.values import Placement, Plan
 
-if TYPE_CHECKING:
-    from topomap.network.nics import Network
 
+def plan(machine: Machine, workers: int | None = None, **options: Unpack[Options]) -> Plan:
+    """Return a placement for each worker: by default, one for each visible GPU. Changes nothing.
 
-def plan(
-    machine: Machine,
-    workers: int | None = None,
-    *,
-    memory: Policy | None = None,
-    **options: Unpack[Options],
-) -> Plan:
-    """Share a machine among workers: by default, one for each visible GPU. Changes nothing.
+    >>> import topomap
+    >>> workers = topomap.plan(topomap.load("example"), smt=False)
+    >>> workers[1].devices, workers[1].cpus
+    (('gpu:1',), CpuSet('8-15'))
 
     devices           selectors for the G devices to use
     pick              use this many of them: the best-linked free ones, with their slices
@@ -56,93 +53,72 @@ def plan(
 
     TOPOMAP_OPTIONS, among the machine's variables, has defaults for those that are left out.
     """
-    request = Request(options=with_defaults(options, "plan"), memory=memory)
-    return plan_for(machine, plain(workers), request._replace(stated=frozenset(options)))[0]
+    return plan_for(machine, plain(workers), request_for(options, "plan"))[0]
 
 
 def plan_for(machine: Machine, workers: int | None, request: Request) -> tuple[Plan, Request]:
-    """The plan, and the request with the site's defaults that went into it."""
-    found, ignored = Environment(machine.env).first_found(machine.allowed_cpus), Notices()
+    """Return the plan, and the request with the site's defaults that went into it."""
+    ignored = Notices()
     result, filled = with_site_defaults(
-        machine, machine.env, found, request, lambda r: (_plan(machine, workers, r), r), ignored
+        machine,
+        Environment(machine.env),
+        request,
+        attempt=lambda filled: (_plan(machine, workers, filled.options), filled),
+        found=machine.allowed_cpus,
+        notices=ignored,
     )
     result.warnings = (*ignored, *result.warnings)
-    return result, filled.without_defaults(["rebind"])
+    return result, filled.without_defaults(having(Trait.NEEDS_A_PROCESS))
 
 
-def _plan(machine: Machine, workers: int | None, request: Request) -> Plan:
-    options, memory = request.options, request.memory
+def _plan(machine: Machine, workers: int | None, options: Options) -> Plan:
     named = None if options["devices"] is None else chosen_devices(machine, options)
-    warnings = plan_warnings(machine, named)
+    warnings = device_warnings(machine, named)
     if doubt := doubt_of_accelerators(machine, selectors_in(options["devices"] or ())):
         warnings.add("numbering-uncertain", doubt)
-    result = _place(machine, workers, options, warnings)
-    result = Plan(with_priority_reasons(machine, options, result, warnings))
-    if memory or options["memory_nodes"] is not None:
-        result = Plan(with_memory_nodes(machine, result, options["memory_nodes"], warnings))
+    placements = _place(machine, workers, options, warnings)
+    placements = with_priority_reasons(machine, options, placements, warnings)
+    if policy_of(options):
+        placements = with_memory_nodes(machine, placements, options["memory_nodes"], warnings)
     if network := network_for(machine, options):
-        result = Plan(map(network.give, result))
-        warnings.extend(network.warnings(result))
-    result.machine, result.warnings = machine, tuple(warnings)
-    result.env = tuple(openmp_variables(machine, w) if options["omp"] else {} for w in result)
+        placements = list(map(network.give, placements))
+        warnings.extend(network.warnings(placements))
+
+    result = Plan(placements)
+    result.machine = machine
+    result.warnings = tuple(warnings)
+    result.env = tuple(
+        openmp_variables(machine, placement) if options["omp"] else {} for placement in placements
+    )
     return result
 
 
-def _place(machine: Machine, workers: int | None, options: Options, warnings: Notices) -> Plan:
-    allowed, widen = machine.allowed_cpus, bool(options["widen"])
-    devices, owners, reason = chosen_devices(machine, options), None, None
+def _place(
+    machine: Machine, workers: int | None, options: Options, warnings: Notices
+) -> list[Placement]:
+    """Return each worker's GPUs, cores and threads."""
+    widen = bool(options["widen"])
+    devices = chosen_devices(machine, options)
+    allowed = machine.allowed_cpus
+    owners = None  # the GPUs that have a slice, if the workers keep to slices
+    picked = None
     if options["pick"] is not None:
-        from topomap.discovery.holders import claims, computing
-        from topomap.placement.picking import pick, pick_warnings
-
-        devices, reason = pick(machine, options, computing(machine, warnings) | claims(machine))
+        picked = pick(machine, options, computing(machine, warnings) | claims(machine))
         warnings.extend(pick_warnings(machine))
-        allowed, owners = slices_of(machine, devices, widen), devices
+        devices = owners = picked.devices
+        allowed = slices_of(machine, devices, widen)
     assigned = assign_gpus(machine, devices, workers, options["gpus_per_worker"], options["map"])
     if options["slice"] and not owners:
         owners = slice_owners(machine, allowed, assigned)
-    placements = Planner(machine, allowed, options).place(
+    planned = Planner(machine, allowed, options).place(
         assigned, count=options["cores_per_worker"], widen=widen, slices=owners
     )
-    fraction = 1.0
+
+    fraction = 1.0  # of the quota, for all these workers together
     if owners:
         fraction = slices_fraction(slice_owners(machine, machine.cpus, assigned), assigned)
-    part = quota_part(machine.cpu_quota, fraction / len(assigned))
-    first, *rest = (within_quota(machine, placement, part) for placement in placements)
-    return Plan([first._replace(reason=f"{first.reason}; {reason}") if reason else first, *rest])
-
-
-def with_priority_reasons(
-    machine: Machine, options: Options, placements: Sequence[Placement], warnings: Notices
-) -> list[Placement]:
-    if not options["priority_cores"]:
-        return list(placements)
-    from topomap.placement.priority import explained
-
-    return explained(machine, placements, warnings)
-
-
-def network_for(machine: Machine, options: Options) -> Network | None:
-    if not options["nic"] and options["nics"] is None:
-        return None
-    return network_of(machine, options["nics"])
-
-
-def network_of(machine: Machine, patterns: str | Sequence[str] | None = None) -> Network:
-    from topomap.network.nics import Network
-
-    return Network(machine, Environment(machine.env).users, patterns)
-
-
-def plan_warnings(machine: Machine, named: Gpus | None) -> Notices:
-    """What bears on a plan for some devices, by default the visible GPUs."""
-    warnings = warnings_for(machine, named)
-    if named is None and not machine.catalog.visible:
-        names = [d.name for d in machine.catalog.devices if d.kind == "accelerator"]
-        if names:
-            warnings.add(
-                "accelerators-unplanned",
-                f"only GPUs are planned for, and not {listing(names, 3)}; to place workers near "
-                f"those, list them, as in --devices {','.join(names[:2])}",
-            )
-    return warnings
+    quota = quota_part(machine.cpu_quota, fraction / len(assigned))
+    placements = [within_quota(machine, placement, quota) for placement in planned]
+    if picked and picked.reason:
+        placements[0] = placements[0]._replace(reason=f"{placements[0].reason}; {picked.reason}")
+    return placements

@@ -1,206 +1,159 @@
 """What may be used: the cgroup's CPUs, an enclosing share, a pick, or a followed job."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from topomap.decision.enclosures import enclosing, gpus_of
 from topomap.decision.request import Observation, Request
 from topomap.discovery.machine import Machine
-from topomap.environ.launchers import Rank, read_rank
-from topomap.environ.openmp import listed_cpus, openmp_binds
-from topomap.environ.ownership import Environment
+from topomap.environ.launchers import Rank
+from topomap.environ.openmp import cpus_by_variable, openmp_binds
 from topomap.environ.state import Enclosure, Job, Sharing
 from topomap.model.cpuset import CpuSet
-from topomap.model.device import Device
-from topomap.model.errors import ParseError
-from topomap.placement.mapping import Gpus, assign_gpus
+from topomap.placement.mapping import Gpus
 from topomap.placement.planner import slices_of
 
 
 class Scope(NamedTuple):
+    """The CPUs and GPUs that a process may divide with others."""
+
     cpus: CpuSet
-    found: CpuSet  # what descendants plan from, where no share confines them
+    found: CpuSet  # the mask that descendants plan from, where no share confines them
     gpus: Gpus = ()  # a share's or a pick's. With none, the CPUs are there for any GPU.
-    listed: Gpus = ()  # the devices to deal to workers, if not those of the options
-    sliced: bool = False  # each GPU keeps to its slice
-    has_isolated: bool = False  # any isolated CPUs among its own were asked for
+    listed: Gpus = ()  # the devices to deal to workers, in place of those of the options
+    sliced: bool = False  # Each GPU keeps to its slice.
+    has_isolated: bool = False  # Any isolated CPUs among `cpus` were asked for.
     quota: int | None = None  # the threads that its part of a CPU quota allows
-    narrowed: CpuSet | None = None  # a mask within it that something else gave a follower
-    share: Enclosure | None = None  # the share that it is
-    sharing: Sharing | None = None  # if its cores are a worker's shared ones
+    narrowed: CpuSet | None = None  # a smaller mask that something else has given a follower
+    share: Enclosure | None = None  # the enclosing worker's placement, if it runs inside one
+    sharing: Sharing | None = None  # set if `cpus` are a worker's shared cores
     dealt: Enclosure | None = None  # a follower's own placement, if topomap started it as a worker
     enclosing: tuple[Enclosure, ...] = ()  # the placements that descendants may fall back on
 
 
-def find_scope(
-    machine: Machine, seen: Observation, request: Request, env: Environment, named: Gpus
+def scope_of_process(
+    machine: Machine,
+    process: Observation,
+    request: Request,
+    enclosures: Sequence[Enclosure],
+    *,
+    named: Gpus,
+    given_rank: Rank | None,
+    listed: Gpus = (),
 ) -> Scope:
-    """`named` are the devices that the request names."""
-    if request.role == "follower" and request.job:
-        return _of_job(machine, seen, request.job, env.state.enclosures, named)
-    if request.role == "thread":
-        return _of_process(machine, seen, request, env.state.enclosures)
-    options, picked = request.options, request.picked.devices if request.picked else ()
-    found = slices_of(machine, picked, bool(options["widen"])) if picked else seen.found
-    allowed = machine.source.cgroup_cpus if request.rebind and not picked else found
-    listed = named if picked or request.role == "workers" else ()
-    scope = Scope(allowed, found, picked, listed, sliced=bool(picked) or options["slice"])
+    """Return what a process may use, for itself or for the workers that it starts.
 
-    enclosures = _enclosures(seen, env.state.enclosures)
-    given = _given_rank(machine, request, enclosures, named)
-    if not (inner := enclosing(machine, enclosures, seen.env, named or None, given)):
-        return scope._replace(enclosing=tuple(each for each in enclosures if not each.is_share))
-    scope = scope._replace(cpus=inner[0].cpus & allowed or allowed, enclosing=tuple(inner))
-    return _in_share(machine, scope, inner[0], request) if inner[0].is_share else scope
+    `named` are the devices that it asks for, `given_rank` is the rank in its arguments, and
+    `listed` are the devices that it deals to workers.
+    """
+    options = request.options
+    if request.picked:
+        picked = request.picked.devices
+        cpus = slices_of(machine, picked, bool(options["widen"]))
+        scope = Scope(cpus=cpus, found=cpus, gpus=picked, listed=picked, sliced=True)
+    else:
+        cpus = machine.source.cgroup_cpus if options["rebind"] else process.found
+        scope = Scope(cpus=cpus, found=process.found, listed=listed, sliced=options["slice"])
+
+    enclosures = still_valid(process, enclosures)
+    around = enclosing(machine, enclosures, process.env, named or None, given_rank)
+    if not around:
+        return scope._replace(enclosing=tuple(outer for outer in enclosures if not outer.is_share))
+    scope = scope._replace(cpus=around[0].cpus & cpus or cpus, enclosing=tuple(around))
+    return _in_share(machine, scope, around[0], request) if around[0].is_share else scope
 
 
-def _of_job(
-    machine: Machine, seen: Observation, job: Job, enclosures: Sequence[Enclosure], selected: Gpus
+def scope_of_thread(
+    machine: Machine, process: Observation, request: Request, enclosures: Sequence[Enclosure]
 ) -> Scope:
-    """A follower divides its job's cores, even if its parent has taken a share of them.
+    """Return what a thread may use: its process's placement, whether or not that is a share."""
+    scope = Scope(
+        cpus=process.mask & machine.cpus, found=process.found, sliced=request.options["slice"]
+    )
+    if enclosures and process.mask <= enclosures[0].cpus:
+        return _in_share(machine, scope, enclosures[0], request)
+    if request.options["rebind"]:
+        return scope._replace(cpus=machine.source.cgroup_cpus)
+    return scope
+
+
+def scope_of_follower(
+    machine: Machine,
+    process: Observation,
+    job: Job,
+    enclosures: Sequence[Enclosure],
+    selected: Gpus,
+) -> Scope:
+    """Return what a follower may use: its job's cores, even if its parent has a share of them.
 
     Only a worker that topomap started keeps its cores, as long as it selects its own GPUs.
     """
-    names = {gpu.name for gpu in selected}
-    worker = next((h for h in enclosures if h.is_started and h.cpus <= job.cpus), None)
-    dealt = worker if worker and names <= set(worker.devices) else None
-    outer = dealt or job
-    cpus = outer.cpus & machine.source.cgroup_cpus or seen.found
+    started = (outer for outer in enclosures if outer.is_started and outer.cpus <= job.cpus)
+    dealt = next(started, None)
+    if dealt and not {gpu.name for gpu in selected} <= set(dealt.devices):
+        dealt = None
+    limit = (dealt or job).cpus
+    cpus = limit & machine.source.cgroup_cpus or process.found
+
     # `found` looks past the masks that topomap made, and that OpenMP made in this process.
-    is_narrowed = not cpus <= seen.found | seen.mask and not _is_place(
-        machine, seen, cpus, enclosures
-    )
+    has_lost_cpus = not cpus <= process.found | process.mask
+    narrowed = None
+    if has_lost_cpus and not _inherited_openmp_place(machine, process, cpus, enclosures):
+        narrowed = process.found & cpus or process.found
     return Scope(
-        cpus,
-        seen.found,
-        narrowed=(seen.found & cpus or seen.found) if is_narrowed else None,
+        cpus=cpus,
+        found=process.found,
         listed=tuple(map(machine.device, job.gpus)),
         has_isolated=True,
         quota=job.quota,
+        narrowed=narrowed,
         sharing=job.sharing,
         dealt=dealt,
-        enclosing=tuple(enclosure for enclosure in enclosures if outer.cpus <= enclosure.cpus),
+        enclosing=tuple(outer for outer in enclosures if limit <= outer.cpus),
     )
 
 
-def _of_process(
-    machine: Machine, seen: Observation, request: Request, enclosures: Sequence[Enclosure]
-) -> Scope:
-    """A thread divides its process's placement, whether or not that is a share."""
-    scope = Scope(seen.mask & machine.cpus, seen.found, sliced=request.options["slice"])
-    if enclosures and seen.mask <= enclosures[0].cpus:
-        return _in_share(machine, scope, enclosures[0], request)
-    return scope._replace(cpus=machine.source.cgroup_cpus) if request.rebind else scope
-
-
-def _is_place(
-    machine: Machine, seen: Observation, cpus: CpuSet, enclosures: Sequence[Enclosure]
-) -> bool:
-    """Whether the mask looks inherited from a parent that OpenMP had bound to its first place."""
-    if not openmp_binds(seen.env):
-        return False
-    places = seen.env.get("OMP_PLACES", "").strip().lower()
-    if listed := listed_cpus(seen.env):
-        return seen.found <= listed
-    is_wide = places and not places.startswith(("threads", "cores"))
-    is_first = seen.found.first in (
-        cpus.first,
-        *(enclosure.cpus.first for enclosure in enclosures if enclosure.cpus),
-    )
-    return is_first and bool(is_wide or any(seen.found <= core for core in machine.cores))
+def still_valid(process: Observation, enclosures: Sequence[Enclosure]) -> Sequence[Enclosure]:
+    """Return the earlier placements that still count for a process, innermost first."""
+    if not enclosures:
+        return ()
+    innermost = enclosures[0]
+    # The variables may have come from another machine, or the process may have been moved since.
+    if not (process.mask <= innermost.cpus or innermost.cpus == process.launcher_mask):
+        return ()
+    is_second_pin = innermost.pinned_by == process.pid and not process.before_start
+    return enclosures[1:] if is_second_pin else enclosures
 
 
 def _in_share(machine: Machine, scope: Scope, share: Enclosure, request: Request) -> Scope:
+    """Return the scope with the GPUs and the limits of the worker that encloses it."""
     gpus = scope.gpus or gpus_of(machine, share)
+    listed = scope.listed
     # A share's GPUs are dealt to its ranks, unless each rank has been shown only its own.
-    is_dealt = gpus and request.options["devices"] is None
-    is_dealt = is_dealt and not set(machine.catalog.visible) < set(gpus)
+    if gpus and not listed and request.options["devices"] is None:
+        sees_only_some = set(machine.catalog.visible) < set(gpus)
+        listed = () if sees_only_some else tuple(gpu for gpu in gpus if gpu.visible)
     return scope._replace(
         gpus=gpus,
-        listed=scope.listed or tuple(gpu for gpu in gpus if is_dealt and gpu.visible),
-        has_isolated=True,  # The share has isolated CPUs only if its enclosure asked for them.
+        listed=listed,
+        has_isolated=True,  # A share has isolated CPUs only if its worker asked for them.
         quota=share.quota,
         share=share,
         sharing=share.sharing,
     )
 
 
-def _enclosures(seen: Observation, enclosures: Sequence[Enclosure]) -> Sequence[Enclosure]:
-    """The earlier placements that still count, innermost first."""
-    # The variables may have come from another machine, or the process may have been moved since.
-    if not enclosures or not (
-        seen.mask <= enclosures[0].cpus or enclosures[0].cpus == seen.launcher_mask
-    ):
-        return ()
-    is_replaced = enclosures[0].pinned_by == seen.pid and not seen.before_start  # by a second pin()
-    return enclosures[1:] if is_replaced else enclosures
-
-
-def _given_rank(
-    machine: Machine, request: Request, enclosures: Sequence[Enclosure], named: Gpus
-) -> Rank | None:
-    """The rank in the arguments. New workers count as ranks from 0, and may be an enclosure's peers."""
-    if request.role == "workers" and any(enclosure.gave_rank for enclosure in enclosures):
-        devices, each = named or machine.catalog.visible, request.options["gpus_per_worker"]
-        return Rank(0, len(assign_gpus(machine, devices, request.size, each)))
-    return None if request.rank is None else Rank(request.rank, request.size)
-
-
-def gpus_of(machine: Machine, enclosure: Enclosure) -> Gpus:
-    """An enclosure's GPUs, accelerators and OpenCL devices, in its order."""
-    if not any(name.startswith(("gpu:", "accel:", "opencl")) for name in enclosure.devices):
-        return ()
-    needs_drivers = any(name.startswith("opencl") for name in enclosure.devices)
-    devices = machine.devices if needs_drivers else machine.catalog.devices
-    known = {device.name: device for device in devices}
-    return tuple(known[name] for name in enclosure.devices if name in known)
-
-
-def enclosing(
-    machine: Machine,
-    enclosures: Sequence[Enclosure],
-    env: Mapping[str, str],
-    named: Sequence[Device] | None,
-    given: Rank | None,
-) -> Sequence[Enclosure]:
-    """The enclosures that enclose a new placement, the one to plan from first.
-
-    `named` are the devices that it asks for, and `given` the rank in its arguments.
-    Only a share confines: with none among them, plans start from the mask first found.
-    """
-    enclosures = [enclosure for enclosure in enclosures if not _is_peer(enclosure, env, given)]
-    shares = (index for index, enclosure in enumerate(enclosures) if enclosure.is_share)
-    for index in range(next(shares, len(enclosures)), len(enclosures)):
-        if _has(machine, enclosures[index], named):
-            return enclosures[index:]
-    return ()
-
-
-def _is_peer(enclosure: Enclosure, env: Mapping[str, str], given: Rank | None) -> bool:
-    """Whether the enclosure is a rank 0, and has started this process as one of the other ranks."""
-    if not enclosure.rank or enclosure.rank[0]:
+def _inherited_openmp_place(
+    machine: Machine, process: Observation, cpus: CpuSet, enclosures: Sequence[Enclosure]
+) -> bool:
+    """Whether the mask looks inherited from a parent that OpenMP had bound to its first place."""
+    if not openmp_binds(process.env):
         return False
-    if given:
-        return enclosure.gave_rank and given.size == enclosure.rank[1]
-    try:
-        me = read_rank(env, used=enclosure.launcher)
-    except ParseError:
+    if listed := CpuSet().union(*cpus_by_variable(process.env).values()):
+        return process.found <= listed
+    first_cpus = {cpus.first, *(outer.cpus.first for outer in enclosures if outer.cpus)}
+    if process.found.first not in first_cpus:
         return False
-    # Lightning gives its ranks no size. A launcher that gives one has started ranks of its own.
-    return me is not None and (
-        me.size is None or (enclosure.gave_rank and me.size == enclosure.rank[1])
-    )
-
-
-def _has(machine: Machine, enclosure: Enclosure, named: Sequence[Device] | None) -> bool:
-    own = gpus_of(machine, enclosure)
-    if named is None:  # Variables that show only other GPUs than the enclosure's name those.
-        return not own or any(gpu.visible for gpu in own) or not machine.catalog.visible
-
-    def has(device: Device) -> bool:
-        if device.kind not in ("gpu", "accelerator"):
-            return not enclosure.cpus.isdisjoint(device.cpus)
-        return any(
-            gpu.name in (device.name, device.parent) or gpu.parent == device.name for gpu in own
-        )
-
-    return all(map(has, named))
+    places = process.env.get("OMP_PLACES", "").strip().lower()
+    places_exceed_a_core = bool(places) and not places.startswith(("threads", "cores"))
+    return places_exceed_a_core or any(process.found <= core for core in machine.cores)

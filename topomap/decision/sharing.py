@@ -5,64 +5,64 @@ or saves while the others wait, and then needs their cores. So topomap gives own
 deals out the GPUs itself, or is asked to. The manual has this as the table "Own and shared cores".
 """
 
-from topomap.decision.situation import Layout, Situation
+from topomap.decision.peers import Layout, UnknownPeers
+from topomap.decision.situation import Situation
 from topomap.placement.mapping import Gpus
 from topomap.placement.planner import is_jobs_own
 from topomap.placement.values import Cores
 
 
-def with_cores(case: Situation, layout: Layout) -> Layout:
-    """Return the layout with the way in which this process comes by its cores."""
-    if layout.cause or case.request.role == "workers" or not _are_gpus(case.near):
+def with_cores(
+    situation: Situation, layout: Layout, *, has_peers: bool, is_only_worker: bool
+) -> Layout:
+    """Return the layout with the way in which the process comes by its cores.
+
+    `has_peers` says that there may be workers to share cores with. `is_only_worker` says that the
+    process is the only worker of a job whose cpuset is its own.
+    """
+    if layout.cause or not are_gpus(situation.near):
         return layout
-    chose_gpus = bool(case.near or case.own_gpus)
-    may_share = chose_gpus and _may_share(case, layout)
-    return layout._replace(cores=_cores(case, layout), may_share=may_share)
+    local, scope = situation.rank, situation.scope
+    if local and local.bound:
+        return layout
+    may_share = (
+        has_peers
+        and not layout.is_launcher
+        and bool(layout.gpus)
+        and are_gpus((*layout.gpus, *situation.devices))
+    )
+    asks_for_less = situation.asks_for_own_cores or scope.sliced or scope.share is not None
+    keeps_cpuset = is_only_worker and not asks_for_less
+    chose_gpus = bool(situation.near or situation.own_gpus)
+
+    cores: Cores = "own"
+    if scope.dealt or scope.sharing or keeps_cpuset:
+        cores = "all"
+    elif may_share and not situation.asks_for_own_cores:
+        cores = "shared" if chose_gpus or _shares_when_dealt(situation, layout) else "own"
+    return layout._replace(
+        cores=cores, may_share=may_share and chose_gpus, keeps_cpuset=keeps_cpuset
+    )
 
 
-def _cores(case: Situation, layout: Layout) -> Cores:
-    me, scope = case.rank, case.scope
-    if me and me.bound:
-        return "own"
-    if scope.dealt or scope.sharing or keeps_cpuset(case, layout):
-        return "all"
-    if case.request.role == "job" and case.is_alone:
-        return "spare" if layout.gpus and _are_gpus(layout.gpus) and not scope.sliced else "own"
-    if case.asks_for_own_cores or not _may_share(case, layout):
-        return "own"
-    assert me
-    if case.near or case.own_gpus:
-        return "shared"
-    # This rank takes the GPU that topomap deals it.
-    if not me.launcher:
-        return "own"
-    is_beyond_the_plan = layout.position is None
-    return "shared" if me.launcher.starts_training or is_beyond_the_plan else "own"
+def _shares_when_dealt(situation: Situation, layout: Layout) -> bool:
+    """Whether a rank shares cores even though topomap has dealt it its GPU."""
+    launcher = situation.rank.launcher if situation.rank else None
+    is_beyond_the_plan = isinstance(layout.peers, UnknownPeers)
+    return launcher is not None and (launcher.starts_training or is_beyond_the_plan)
 
 
-def _may_share(case: Situation, layout: Layout) -> bool:
-    """Whether it is a rank or a follower, in a job whose workers all have GPUs."""
-    me, role = case.rank, case.request.role
-    if not me or me.bound or layout.is_launcher or role == "thread":
+def has_cpuset_to_itself(situation: Situation, layout: Layout) -> bool:
+    """Whether a process that names no device is the only worker in its job's own cpuset."""
+    gpus, per_worker = layout.gpus, situation.options["gpus_per_worker"]
+    if not gpus or situation.request.near or situation.is_listed or not situation.is_alone:
         return False
-    has_peers = me.size != 1 or role == "follower"
-    return has_peers and bool(layout.gpus) and _are_gpus((*layout.gpus, *case.devices))
+    is_one_worker = per_worker == "auto" or len(gpus) <= per_worker
+    has_every_slice = set(situation.slice_owners(gpus)) <= set(gpus)
+    is_own = is_jobs_own(situation.machine, situation.scope.cpus, gpus)
+    return is_one_worker and has_every_slice and is_own
 
 
-def keeps_cpuset(case: Situation, layout: Layout) -> bool:
-    """Whether it is the only worker of a job whose cpuset is its own, and asks for no less."""
-    request, scope, gpus = case.request, case.scope, layout.gpus
-    if not gpus or case.asks_for_own_cores or scope.sliced or scope.share:
-        return False
-    if request.role == "follower":  # Its job has settled how much of the cpuset to keep.
-        return len(gpus) == 1 and case.devices == gpus and not case.has_known_peers
-    if request.role == "thread" or request.near or case.is_listed or not case.is_alone:
-        return False
-    each = case.options["gpus_per_worker"]
-    is_one_worker = each == "auto" or len(gpus) <= each
-    has_every_slice = set(case.slice_owners(gpus)) <= set(gpus)
-    return is_one_worker and has_every_slice and is_jobs_own(case.machine, scope.cpus, gpus)
-
-
-def _are_gpus(devices: Gpus) -> bool:
+def are_gpus(devices: Gpus) -> bool:
+    """Whether all the devices are GPUs or accelerators on the PCI bus."""
     return all(device.kind in ("gpu", "accelerator") and device.pci for device in devices)

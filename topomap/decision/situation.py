@@ -1,64 +1,91 @@
-"""All that is known of a request before its cores are chosen, and the layout that follows."""
+"""All that is known of a request before its cores are chosen."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
-from topomap.decision.named import Named, find_named, one_target
-from topomap.decision.rank import find_rank
+from topomap.decision.named import Named, one_target
 from topomap.decision.request import Observation, Request
-from topomap.decision.scope import Scope, find_scope
+from topomap.decision.scope import Scope
 from topomap.discovery.machine import Machine
 from topomap.environ.launchers import Rank
 from topomap.environ.ownership import Environment
 from topomap.model.errors import ParseError
 from topomap.placement.mapping import Each, Gpus, chosen_devices
-from topomap.placement.options import Options
+from topomap.placement.options import Options, Trait, asks, having, reset
 from topomap.placement.planner import slice_owners
-from topomap.placement.values import Cores
-
-
-class Layout(NamedTuple):
-    """Who divides the scope."""
-
-    gpus: Gpus  # this process's
-    workers: Sequence[Gpus] = ()  # all that divide the scope; empty if the others are unknown
-    position: int | None = None  # this process's among the workers, unless it starts them all
-    slices: Gpus | None = None  # the GPUs that have a slice, if each worker keeps to its GPUs'
-    shared: bool = False  # workers that are not listed may get the same cores
-    is_launcher: bool = False  # the process probably starts workers of its own
-    announced: Gpus = ()  # what the device variables name, if not `gpus`
-    cause: str | None = None  # why the process is left alone
-    cores: Cores = "own"  # For any other way, the fields above say what its own cores would be.
-    may_share: bool = False  # If its own cores are too few for its count, it takes shared ones.
 
 
 class Situation(NamedTuple):
+    """An entry fills this in. The later stages only read it."""
+
     machine: Machine
-    seen: Observation
+    process: Observation
     request: Request
     env: Environment
     named: Named
     scope: Scope
     rank: Rank | None = None
     unreadable: str | None = None  # why the launcher's variables make no sense
+    is_alone: bool = True  # No other worker divides the scope with it.
+    is_followed: bool = False  # What is decided here is a followed job, or a part of one.
+    takes_every_gpu: bool = False  # It may use any of the devices, whatever --gpus-per-worker says.
+    selects_one_by_one: bool = False  # It may go on to add GPUs to those that it has now.
+    sliced_among: Gpus | None = None  # the GPUs that have a slice, if a job has settled that
+
+    def with_rank(self, find_rank: Callable[[], Rank | None]) -> "Situation":
+        """Return the situation with a rank, or with the reason why none can be read."""
+        try:
+            rank = find_rank()
+        except ParseError as error:
+            return self._replace(unreadable=str(error))
+        return self._replace(rank=rank, is_alone=rank is None or rank.size == 1)
+
+    def on_own_cores(self) -> "Situation":
+        """Return the situation for dividing the scope, which may be a worker's shared cores.
+
+        Other workers' children divide those too, and would pile up on the same ones. So only the
+        cores that the worker would have with --slice are divided.
+        """
+        scope = self.scope
+        if not scope.sharing:
+            return self
+        own = scope.sharing.own_cpus & scope.cpus or scope.cpus
+        return self._replace(scope=scope._replace(cpus=own, sharing=None))
+
+    def on_own_cores_if_dividing(self) -> "Situation":
+        """As `on_own_cores`, if the process is to get only a part of the scope."""
+        divides = self.has_known_peers or self.asks_for_own_cores
+        return self.on_own_cores() if divides and not self.unreadable else self
+
+    def without_excuses(self) -> "Situation":
+        """Return the situation without the caller's options that can put a worker on far cores."""
+        request = self.request
+        asked = [name for name in having(Trait.EXCUSES_FAR_CORES) if name not in request.defaults]
+        return self._replace(request=request._replace(options=reset(request.options, asked)))
 
     @property
     def options(self) -> Options:
         return self.request.options
 
     @property
+    def doubt(self) -> str | None:
+        """Why no placement can be trusted here, if that is so."""
+        return self.unreadable or self.named.doubt
+
+    @property
     def near(self) -> Gpus:
-        """What the process names, or has selected."""
+        """The devices that the process names, or has selected."""
         return one_target(self.machine, self.named.devices) if self.request.near else ()
 
     @property
     def devices(self) -> Gpus:
-        """Those that are dealt to the workers, in order."""
+        """The devices that are dealt to the workers, in order."""
         devices = self.scope.listed or chosen_devices(self.machine, self.options)
-        vendor = self.machine.catalog.vendor if self.request.isolate else None
-        if not vendor or self.is_listed or not (hidden := vendor.hidden_from_opencl):
+        vendor = self.machine.catalog.vendor if self.request.hides_gpus else None
+        if not vendor or self.is_listed:
             return devices
-        # An isolated worker has nothing but its own GPU, so it is dealt none that the user hid.
+        # Such a worker will have nothing but its own GPU, so it is dealt none that the user hid.
+        hidden = vendor.hidden_from_opencl
         return tuple(gpu for gpu in devices if gpu.slot not in hidden) or devices
 
     @property
@@ -67,36 +94,16 @@ class Situation(NamedTuple):
         return bool(self.scope.listed) or self.options["devices"] is not None
 
     @property
-    def each(self) -> Each:
-        """How many devices a worker is to have. A followed job may select any of them."""
-        takes_all = self.request.role == "job" and not self.request.near
-        return "auto" if takes_all else self.options["gpus_per_worker"]
-
-    @property
-    def policy(self) -> str | None:
-        """The memory policy to set. A followed job's is only for its workers."""
-        return None if self.request.role == "job" else self.request.memory
-
-    @property
-    def is_followed(self) -> bool:
-        """Whether what is decided here is, or is part of, a followed job."""
-        return self.request.role == "job" or self.request.job is not None
+    def gpus_per_worker(self) -> Each:
+        return "auto" if self.takes_every_gpu else self.options["gpus_per_worker"]
 
     @property
     def asks_for_own_cores(self) -> bool:
-        """Whether it asks, itself or through the followed job that it runs in."""
-        asking = [self.options]
-        if self.env.job and not self.is_followed:  # A follower's options are its job's already.
-            asking.append(self.env.job.options)
-        return any(each["slice"] or each["cores_per_worker"] or each["omp"] for each in asking)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether it has no peers. A follower may have them without a launcher."""
-        if not self.rank or self.rank.size == 1:
+        """Whether the process asks for own cores, itself or through the job that it runs in."""
+        if asks(self.options, Trait.ASKS_FOR_OWN_CORES):
             return True
-        is_follower = self.request.role == "follower"
-        return is_follower and not self.rank.launcher and not self.seen.by_multiprocessing
+        job = None if self.is_followed else self.env.job  # A follower has its job's options.
+        return job is not None and asks(job.options, Trait.ASKS_FOR_OWN_CORES)
 
     @property
     def chose_job_gpus(self) -> bool:
@@ -113,58 +120,36 @@ class Situation(NamedTuple):
         if not self.own_gpus:
             return len(self.devices)
         assert self.rank and self.rank.launcher
-        return self.rank.launcher.gpus_here(self.seen.env) or len(self.slice_owners(self.own_gpus))
+        stated = self.rank.launcher.gpus_here(self.process.env)
+        return stated or len(self.slice_owners(self.own_gpus))
 
     def slice_owners(self, *workers: Gpus) -> Gpus:
-        """The GPUs among which the scope is sliced. For a follower, those are its job's."""
-        if self.request.role == "follower" and self.chose_job_gpus:
-            return self.devices
+        """Return the GPUs among which the scope is sliced, given the GPUs of some workers."""
+        if self.sliced_among is not None:
+            return self.sliced_among
         return self.scope.gpus or slice_owners(self.machine, self.scope.cpus, workers)
 
     def slices(self, *workers: Gpus) -> Gpus | None:
-        """The GPUs that have a slice, if these workers are to keep to theirs."""
+        """Return the same, but only if these workers are to keep to their slices."""
         return self.slice_owners(*workers) if self.scope.sliced else None
 
     @property
-    def hides_gpus(self) -> bool:
+    def has_unseen_gpus(self) -> bool:
         """Whether the scope has GPUs that this process cannot see."""
         return not all(gpu.visible for gpu in self.scope.gpus or self.machine.catalog.candidates)
 
     @property
     def own_gpus(self) -> Gpus:
         """The visible GPUs, if a launcher has shown them to this rank and not to all the others."""
-        me = self.rank
-        if not me or not me.launcher or me.size == 1 or me.same_gpus or self.is_listed:
+        local = self.rank
+        if not local or not local.launcher or local.size == 1 or local.same_gpus or self.is_listed:
             return ()
         visible = self.machine.catalog.visible
-        is_own = len(visible) in (1, self.each, me.launcher.gpus_per_rank(self.machine.env))
+        stated = local.launcher.gpus_per_rank(self.machine.env)
+        is_one_ranks_worth = len(visible) in (1, self.gpus_per_worker, stated)
         # With more ranks than one GPU has partitions, each rank must have been shown a GPU.
         is_one_gpu = len({gpu.pci for gpu in visible}) == 1
-        is_own |= is_one_gpu and len(visible) < (me.size or 0) <= len(self.machine.gpus)
-        return visible if is_own and self.hides_gpus else ()
-
-
-def find_situation(
-    machine: Machine, seen: Observation, request: Request, env: Environment
-) -> Situation:
-    named = find_named(machine, request)
-    scope = find_scope(machine, seen, request, env, named.devices)
-    case = Situation(machine, seen, request, env, named, scope)
-    try:
-        me = find_rank(machine, seen, request, env, scope)
-    except ParseError as error:
-        return case._replace(unreadable=str(error))
-    ranked = case._replace(rank=me)
-    # Followed ranks with the same mask and GPUs are the workers of one job, and each has all of it.
-    is_one_job = request.role == "job" and me and me.size != 1 and not me.bound
-    case = case if is_one_job and not ranked.own_gpus else ranked
-    if scope.sharing and _divides(case):
-        # Other workers' children divide the same shared cores, and would pile up on the same ones.
-        own = scope.sharing.own_cpus & scope.cpus or scope.cpus
-        return case._replace(scope=scope._replace(cpus=own, sharing=None))
-    return case
-
-
-def _divides(case: Situation) -> bool:
-    """Whether the request gives each of several workers, or GPUs, a part of the scope."""
-    return case.request.role == "workers" or case.has_known_peers or case.asks_for_own_cores
+        is_one_of_many = is_one_gpu and len(visible) < (local.size or 0) <= len(self.machine.gpus)
+        if (is_one_ranks_worth or is_one_of_many) and self.has_unseen_gpus:
+            return visible
+        return ()

@@ -1,153 +1,202 @@
 """The variables that tell a worker, and its libraries, about its placement."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 
-from topomap.decision.layout import has_peers, is_share
-from topomap.decision.request import Request
-from topomap.decision.situation import Layout, Situation
-from topomap.decision.threads import COUNT_NAMES
-from topomap.environ.openmp import (
-    FRAMEWORKS,
-    OPEN_MPI_UNBOUND,
-    OPENMP_PLACES,
-    SGLANG_NUMA,
-    TENSORRT_LLM,
-    asks_open_mpi_to_bind,
-    open_mpi_binds_spawned,
-    openmp_variables,
-)
+from topomap.decision import threads
+from topomap.decision.allot import Allotment
+from topomap.decision.enclosures import computing_devices
+from topomap.decision.hiding import hide_other_gpus
+from topomap.decision.request import Binding
+from topomap.decision.situation import Situation
+from topomap.environ import frameworks
+from topomap.environ.frameworks import OPEN_MPI_UNBOUND, SGLANG_NUMA, TENSORRT_LLM
+from topomap.environ.openmp import OPENMP_PLACES, openmp_variables
+from topomap.environ.ownership import is_disabled
 from topomap.environ.state import FOLLOW, PLACEMENT, PYOPENCL_CTX
 from topomap.model.errors import Notices
-from topomap.model.network import NIC_VARIABLES
-from topomap.placement.mapping import Gpus
+from topomap.placement.options import policy_of
 from topomap.placement.planner import describe
 from topomap.placement.values import Placement
 from topomap.vendors import VENDORS
 
-Changes = dict[str, str | None]  # None unsets a variable
+Changes = dict[str, str | None]  # None unsets a variable.
 
-NIC_NAMES = ("TOPOMAP_NIC", *NIC_VARIABLES)
-_OF_RUNTIMES = tuple(name for vendor in VENDORS for name in vendor.mask_variables)
 # What topomap exported for an earlier placement goes, unless it is set again.
 _PER_PLACEMENT = (
-    *COUNT_NAMES,
+    *threads.COUNT_NAMES,
     PYOPENCL_CTX,
-    *_OF_RUNTIMES,
+    *(name for vendor in VENDORS for name in vendor.mask_variables),
     *OPENMP_PLACES,
-    *FRAMEWORKS,
+    *frameworks.SWITCHES,
     *OPEN_MPI_UNBOUND,
 )
-_PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")
+_PER_GPU = ("TOPOMAP_NIC", "UCX_NET_DEVICES")  # These go only if the worker gets other GPUs.
 
 
-def device_variables(case: Situation, placement: Placement, announced: Gpus) -> Changes:
-    if announced:
-        placement = describe(case.machine, [announced], [placement.cpus])[0]
+def with_variables(
+    situation: Situation,
+    allotment: Allotment,
+    binding: Binding,
+    warnings: Notices,
+    *,
+    adds_switches: bool,
+    renews_places: bool = True,
+) -> Binding:
+    """Return a worker's binding with its variables.
+
+    `adds_switches` says that programs are yet to start which read frameworks' switches. Otherwise
+    topomap only keeps its own earlier values up to date. `renews_places` says the same of the
+    places that an outer `--omp` has set, which are otherwise removed.
+    """
+    env = situation.env
+    placement, hiding = hide_other_gpus(situation, binding.placement, warnings)
+    binding = binding._replace(placement=placement)
+    announced = _announced(situation, allotment, placement)
+    changes = hiding | _device_variables(situation, placement if allotment.cause else announced)
+    context = _opencl_context(situation, placement, announced, bool(hiding), warnings)
+    if is_disabled(env.variables):  # The worker gets only what it needs in order to run.
+        assert binding.unbound
+        needed = threads.command_line_count(situation, allotment, binding.unbound.threads) | context
+        return binding._replace(variables=changes | needed, exported=env.ours | needed)
+
+    new: dict[str, str] = {}
+    if binding.binds:
+        new |= _switches(situation, allotment, placement, adds_switches)
+        new |= _openmp_places(situation, allotment, placement, renews_places, warnings)
+    new |= threads.count_variables(situation, allotment, binding, sets_places="OMP_PLACES" in new)
+    new |= threads.command_line_count(situation, allotment, placement.threads) | context
+    stale = _stale_names(situation, placement) if binding.binds else ()
+    settings, exported = replaced(env.ours, stale, new)
+    changes |= settings
+    if binding.binds:
+        changes |= threads.lowered_counts(situation, binding)
+    return binding._replace(variables=changes, exported=exported)
+
+
+def ending_following(situation: Situation, binding: Binding) -> Binding:
+    """Return the binding of a worker that leaves its followed job, so that no hook moves it."""
+    if not binding.binds or not situation.env.job:
+        return binding
+    return binding._replace(variables=binding.variables | {FOLLOW: None})
+
+
+def replaced(
+    ours: Mapping[str, str], stale: Collection[str], new: Mapping[str, str]
+) -> tuple[Changes, dict[str, str]]:
+    """Put `new` in place of topomap's stale values. Returns the changes, and all its exports."""
+    removed: Changes = {name: None for name in ours if name in stale}
+    kept = {name: value for name, value in ours.items() if name not in stale}
+    return {**removed, **new}, {**kept, **new}
+
+
+def switches_left_on(situation: Situation, allotment: Allotment) -> Sequence[str]:
+    """Return the switches of the frameworks that may go on binding their own workers."""
+    is_whole_job = allotment.is_launcher and not threads.is_one_of_several(situation, allotment)
+    has_one_gpu = len(allotment.placement.devices) == 1
+    if is_whole_job and not has_one_gpu and not situation.is_followed:
+        return frameworks.ON_BY_DEFAULT  # Here it is the framework that places the workers.
+    left_on = []
+    if situation.is_followed and not policy_of(situation.options):
+        left_on.append(SGLANG_NUMA)  # If the hook cannot load, its binding is better than none.
+    if frameworks.open_mpi_binds_spawned(situation.env.users):
+        left_on.append(TENSORRT_LLM)  # Only its clearing would get those workers off one core.
+    return left_on
+
+
+def _announced(situation: Situation, allotment: Allotment, placement: Placement) -> Placement:
+    """Return the placement with the devices that the worker is to be told are its own."""
+    if not allotment.announced:
+        return placement
+    return describe(situation.machine, [allotment.announced], [placement.cpus])[0]
+
+
+def _device_variables(situation: Situation, placement: Placement) -> Changes:
     changes: Changes = {
         "TOPOMAP_DEVICE": ",".join(map(str, placement.pci)) or None,
         "TOPOMAP_DEVICE_INDEX": ",".join(map(str, placement.device_indices)) or None,
     }
     # An earlier placement's values go. A value that the user set stays, if there is no new one.
-    had_placement = PLACEMENT in case.seen.env
+    had_placement = PLACEMENT in situation.process.env
     return {name: value for name, value in changes.items() if value or had_placement}
 
 
-def opencl_context(
-    case: Situation, layout: Layout, placement: Placement, is_isolated: bool, notices: Notices
+def _opencl_context(
+    situation: Situation,
+    placement: Placement,
+    announced: Placement,
+    hides_gpus: bool,
+    warnings: Notices,
 ) -> dict[str, str]:
-    """Return PYOPENCL_CTX, if the worker's devices were named in OpenCL's terms."""
-    before, ours = case.env.state.placement, case.env.ours
-    if not case.named.opencl:  # The value stays unless the worker is given other devices.
-        devices = tuple(n for n in placement.devices if n.startswith(("gpu:", "accel:", "opencl")))
-        keeps = before and devices in ((), before.devices) and not is_isolated
-        return {PYOPENCL_CTX: ours[PYOPENCL_CTX]} if keeps and PYOPENCL_CTX in ours else {}
-    if case.request.role == "thread":
+    """Return PYOPENCL_CTX, if the worker's devices are named in OpenCL's terms, or were before."""
+    if situation.named.opencl:
+        from topomap.decision.opencl import context_variable  # A plain `run` needs no OpenCL.
+
+        return context_variable(situation, announced, hides_gpus, warnings)
+    before, ours = situation.env.state.placement, situation.env.ours
+    if not before or hides_gpus or PYOPENCL_CTX not in ours:
         return {}
-    from topomap.decision.opencl import context_variable
-
-    if layout.announced:
-        placement = describe(case.machine, [layout.announced], [placement.cpus])[0]
-    return context_variable(case, placement, is_isolated, notices)
+    has_same_devices = computing_devices(placement.devices) in ((), before.devices)
+    return {PYOPENCL_CTX: ours[PYOPENCL_CTX]} if has_same_devices else {}
 
 
-def end_following(case: Situation) -> Changes:
-    """An explicit target ends following, so the hook cannot undo it. So do `run`'s options."""
-    request = case.request.without_defaults()
-    is_explicit = case.named.devices or (case.seen.before_start and request != Request())
-    return {FOLLOW: None} if case.env.job and is_explicit and not case.is_followed else {}
-
-
-def switches_left_on(case: Situation, layout: Layout, placement: Placement) -> list[str]:
-    """Of the frameworks that bind their workers unless told not to, those that may go on."""
-    # Around a whole job with several GPUs, it is the framework that places the workers.
-    is_one = is_share(case, layout) or not layout.is_launcher or len(placement.devices) == 1
-    if not (is_one or case.scope.share or case.is_followed):
-        return [name for name in FRAMEWORKS if FRAMEWORKS[name]]
-    left_on = []
-    if case.is_followed and not case.request.memory:
-        left_on.append(SGLANG_NUMA)  # If the hook cannot load, its binding is better than none.
-    if open_mpi_binds_spawned(case.env.users):
-        left_on.append(TENSORRT_LLM)  # Only its clearing would get those workers off one core.
-    return left_on
-
-
-def library_variables(
-    case: Situation, layout: Layout, placement: Placement, notices: Notices
+def _switches(
+    situation: Situation, allotment: Allotment, placement: Placement, adds: bool
 ) -> dict[str, str]:
-    """OpenMP's places, and the switches of frameworks and runtimes that would bind anew."""
-    env = case.env
-    left_on = switches_left_on(case, layout, placement)
-    wanted = {name: "0" for name in FRAMEWORKS if FRAMEWORKS[name] and name not in left_on}
-    if TENSORRT_LLM in wanted and not asks_open_mpi_to_bind(env.users, case.seen.command):
+    """Return the values that keep frameworks, Open MPI and GPU runtimes from binding anew."""
+    env = situation.env
+    left_on = switches_left_on(situation, allotment)
+    wanted = {name: "0" for name in frameworks.ON_BY_DEFAULT if name not in left_on}
+    asks_open_mpi = frameworks.asks_open_mpi_to_bind(env.users, situation.process.command)
+    if TENSORRT_LLM in wanted and not asks_open_mpi:
         wanted |= OPEN_MPI_UNBOUND
-    if case.is_followed or not layout.is_launcher:
-        wanted |= _runtime_variables(case, placement)
-    # In a program that is running, topomap only keeps its own earlier values up to date.
-    adds = case.seen.before_start or case.request.role == "job"
-    values = {k: v for k, v in wanted.items() if k in env.ours or (adds and env.may_set(k))}
-    return values | _openmp(case, layout, placement, notices)
+    if situation.is_followed or not allotment.is_launcher:
+        wanted |= _runtime_variables(situation, placement)
+    return {
+        name: value
+        for name, value in wanted.items()
+        if name in env.ours or (adds and env.may_set(name))
+    }
 
 
-def _runtime_variables(case: Situation, placement: Placement) -> dict[str, str]:
+def _runtime_variables(situation: Situation, placement: Placement) -> dict[str, str]:
     """Return what keeps its GPUs' runtimes within its mask. A worker with none may use any GPU."""
-    gpus = [gpu for gpu in case.machine.gpus if not gpu.withheld]
+    machine = situation.machine
+    gpus = [gpu for gpu in machine.gpus if not gpu.withheld]
     own = [gpu for gpu in gpus if gpu.pci in placement.pci]
     variables: dict[str, str] = {}
     for gpu in own or gpus:
-        if vendor := case.machine.inventory.vendor_of(gpu):
+        if vendor := machine.inventory.vendor_of(gpu):
             variables |= vendor.mask_variables
     return variables
 
 
-def _openmp(
-    case: Situation, layout: Layout, placement: Placement, notices: Notices
+def _openmp_places(
+    situation: Situation,
+    allotment: Allotment,
+    placement: Placement,
+    renews: bool,
+    warnings: Notices,
 ) -> dict[str, str]:
-    is_worker = not layout.is_launcher and case.request.role != "follower"
-    if not case.options["omp"] and not (is_worker and "OMP_PLACES" in case.env.ours):
+    """Return the variables of `--omp`, if that is given here or was given to an outer `run`."""
+    is_asked = situation.options["omp"]
+    is_inherited = renews and not allotment.is_launcher and "OMP_PLACES" in situation.env.ours
+    if not is_asked and not is_inherited:
         return {}
     # Threads that are bound to cores which other ranks use too would all start on the same one.
-    if placement.shared and has_peers(case, layout):
-        if case.options["omp"]:
+    if placement.shared and allotment.has_peers:
+        if is_asked:
             way_out = "leave the choice of GPUs to topomap"
-            if case.own_gpus:
+            if situation.own_gpus:
                 way_out = "have the launcher deal the GPUs in order"
-            message = "--omp binds no threads, since other ranks may have the same cores; "
-            message += f"{way_out}, or start fewer ranks"
-            notices.add("omp-unset", message)
+            message = "--omp binds no threads, since other ranks may have the same cores"
+            warnings.add("omp-unset", f"{message}; {way_out}, or start fewer ranks")
         return {}
-    values = openmp_variables(case.machine, placement)
+    values = openmp_variables(situation.machine, placement)
     return {name: values[name] for name in OPENMP_PLACES}
 
 
-def stale_names(case: Situation, placement: Placement) -> tuple[str, ...]:
-    before = case.env.state.placement
-    has_moved = before and not set(placement.pci) <= set(before.pci)
-    return (*_PER_PLACEMENT, *(_PER_GPU if has_moved else ()))
-
-
-def replaced(
-    ours: Mapping[str, str], stale: tuple[str, ...], new: Mapping[str, str]
-) -> tuple[Changes, dict[str, str]]:
-    """The changes that put `new` in place of topomap's stale values, and all that is then its."""
-    kept = {name: value for name, value in ours.items() if name not in stale}
-    return {**dict.fromkeys(name for name in ours if name in stale), **new}, {**kept, **new}
+def _stale_names(situation: Situation, placement: Placement) -> tuple[str, ...]:
+    """Return the variables that topomap may have exported, and that a new placement outdates."""
+    before = situation.env.state.placement
+    has_other_gpus = before is not None and not set(placement.pci) <= set(before.pci)
+    return (*_PER_PLACEMENT, *_PER_GPU) if has_other_gpus else _PER_PLACEMENT

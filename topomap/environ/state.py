@@ -14,7 +14,8 @@ from topomap.placement.values import Placement
 from topomap.vendors import visibility
 
 T = TypeVar("T")
-PLACEMENT, FOLLOW = "TOPOMAP_PLACEMENT", "TOPOMAP_FOLLOW"
+PLACEMENT = "TOPOMAP_PLACEMENT"  # holds a State
+FOLLOW = "TOPOMAP_FOLLOW"  # holds a Job
 PYOPENCL_CTX = "PYOPENCL_CTX"
 THREADPOOLCTL = "TOPOMAP_THREADPOOLCTL"  # its file, for followers in another environment
 VARIABLES = (
@@ -37,7 +38,7 @@ class Sharing(NamedTuple):
 
 
 class Enclosure(NamedTuple):
-    """A placement that was applied to this process or an ancestor."""
+    """A placement that was applied to this process or an ancestor, and may confine later ones."""
 
     cpus: CpuSet
     devices: tuple[str, ...]
@@ -46,7 +47,7 @@ class Enclosure(NamedTuple):
     pinned_by: int | None = None  # the process whose next pin() replaces it
     rank: tuple[int, int | None] | None = None  # with the size, if that is known
     gave_rank: bool = False  # whether the rank was an argument, and not a launcher's
-    launcher: Mapping[str, str] = {}  # the launchers' variables in the holding process
+    launcher: Mapping[str, str] = {}  # the launchers' variables in the process that was bound
     is_started: bool = False  # topomap started the process, as one of its workers
     shared: bool = False  # as in its placement
     keeps_cpuset: bool = False  # It has all its job's cpuset, near its GPU or not.
@@ -60,7 +61,6 @@ class Job(NamedTuple):
     gpus: tuple[str, ...]
     quota: int | None  # the threads that its part of a CPU quota allows
     options: Options  # for its workers
-    memory: str | None
     launcher: Mapping[str, str]  # the variables of launchers of which the whole job is one rank
     warned: tuple[str, ...]  # the codes of the warnings that the job has given
     pid: int | None
@@ -68,10 +68,12 @@ class Job(NamedTuple):
     sharing: Sharing | None = None  # if the whole job is one rank, on shared cores
 
     def encode(self) -> str:
-        return json.dumps(_fields(self), separators=(",", ":"), default=str)
+        return json.dumps(_as_json(self), separators=(",", ":"), default=str)
 
 
 class State(NamedTuple):
+    """What the last binding has left in TOPOMAP_PLACEMENT."""
+
     placement: Placement | None = None
     worker: Mapping[str, str] = {}  # the variables that tell one worker from the next
     pid: int | None = None
@@ -83,32 +85,37 @@ class State(NamedTuple):
     job_counts: Mapping[str, int] | None = None  # the user's thread counts as a followed job began
 
     def same_rank(self, env: Mapping[str, str]) -> bool:
+        """Whether a process with these variables is the rank that left this state."""
         return launcher_variables(self.worker) == launcher_variables(env)
 
     def same_gpus(self, env: Mapping[str, str]) -> bool:
+        """Whether a process with these variables sees the same GPUs as the one that left it."""
         return visibility(self.worker) == visibility(env)
 
 
 def state_variables(state: State, found: CpuSet) -> dict[str, str]:
-    assert state.placement is not None
-    enclosures = [_fields(each) for each in state.enclosures[:_DEEPEST]]
-    document = {**state._asdict(), "placement": state.placement.as_json(), "enclosures": enclosures}
-    masks = {FOUND_CPUS: str(found), APPLIED_CPUS: str(state.placement.cpus)}
-    text = json.dumps(document, separators=(",", ":"), default=str)
-    return {PLACEMENT: text, **(masks if state.placement.applied else {})}
+    """Return the variables that hold a state. `found` is the mask that descendants plan from."""
+    placement = state.placement
+    assert placement is not None
+    enclosures = [_as_json(enclosure) for enclosure in state.enclosures[:_DEEPEST]]
+    document = {**state._asdict(), "placement": placement.as_json(), "enclosures": enclosures}
+    variables = {PLACEMENT: json.dumps(document, separators=(",", ":"), default=str)}
+    if placement.applied:
+        variables |= {FOUND_CPUS: str(found), APPLIED_CPUS: str(placement.cpus)}
+    return variables
 
 
-def _fields(record: Enclosure | Job) -> dict[str, object]:
-    return record._asdict() | {"sharing": record.sharing and record.sharing._asdict()}
+def _as_json(value: Enclosure | Job) -> dict[str, object]:
+    return value._asdict() | {"sharing": value.sharing and value.sharing._asdict()}
 
 
 def read_state(env: Mapping[str, str]) -> State:
-    """An empty state, if there is none or it is damaged."""
+    """Return the state in some variables, or an empty one if it is absent or damaged."""
     return _read(State, env.get(PLACEMENT)) or State()
 
 
 def read_job(env: Mapping[str, str]) -> Job | None:
-    """None, if there is none or it is damaged."""
+    """Return the followed job in some variables, or None if it is absent or damaged."""
     return _read(Job, env.get(FOLLOW))
 
 
@@ -120,22 +127,24 @@ def _read(kind: type[T], text: str | None) -> T | None:
 
 
 def _typed(kind: Any, value: Any) -> Any:
-    """JSON as the type that an annotation gives. It raises if the two differ."""
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):  # It is always `X | None`.
-        return None if value is None else _typed(parts[0], value)
+    """Convert a value from JSON to the type that an annotation gives. Raises if it does not fit."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):  # The only unions here are `X | None`.
+        return None if value is None else _typed(arguments[0], value)
     if origin is tuple and isinstance(value, list):
-        kinds = parts[:1] * len(value) if parts[-1] is ... else parts
+        kinds = [arguments[0]] * len(value) if arguments[-1] is ... else arguments
         return tuple(_typed(*pair) for pair in zip(kinds, value, strict=True))
     if origin is Mapping:
-        return {name: _typed(parts[1], each) for name, each in value.items()}
+        return {name: _typed(arguments[1], item) for name, item in value.items()}
+    if origin is Literal and value in arguments:
+        return value
     if kind is Options:
         return with_defaults(value, "follow")
     if kind in (CpuSet, PciAddress):
         return kind(_typed(str, value))
-    if hasattr(kind, "_fields"):
+    if hasattr(kind, "_fields"):  # a named tuple
         hints = kind.__annotations__
-        return kind(**{k: _typed(hints[k], each) for k, each in value.items()})
-    if value in parts if origin is Literal else type(value) is kind:
+        return kind(**{name: _typed(hints[name], item) for name, item in value.items()})
+    if type(value) is kind:
         return value
     raise TypeError(kind)

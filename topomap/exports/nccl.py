@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from topomap.decision.plan import network_of
+from topomap.decision.nics import network_of
 from topomap.discovery.machine import Machine
 from topomap.model.address import PciAddress
 from topomap.model.errors import Notices, listing

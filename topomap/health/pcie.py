@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
-from topomap.decision.plan import network_of
+from topomap.decision.nics import network_of
 from topomap.discovery.machine import Machine
 from topomap.health.findings import NOT_RECORDED, Card, Finding, Unchecked, cards_of, listed
 from topomap.model.address import PciAddress

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Container
 from typing import NamedTuple
 
-from topomap.decision.plan import network_of
+from topomap.decision.nics import network_of
 from topomap.discovery.machine import Machine
 from topomap.health import facts
 from topomap.health.facts import Fact, Facts

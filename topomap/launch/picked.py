@@ -4,36 +4,44 @@ import contextlib
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Unpack
 
 from topomap.binding import apply as applying
 from topomap.binding.commit import Commit, warn
 from topomap.binding.prepare import load_for_binding, prepare
-from topomap.decision.decide import check_pick
-from topomap.decision.request import Decision, Request
+from topomap.decision.entries.process import decide_for_process
+from topomap.decision.request import Decision, Request, request_for
 from topomap.discovery.holders import claims, computing
 from topomap.discovery.machine import Machine
+from topomap.environ.launchers import read_rank
 from topomap.model.arguments import plain
 from topomap.model.errors import Notices, PlanError, TopomapError, listing
-from topomap.placement.options import Options, Policy, with_defaults
+from topomap.placement.options import Options
 from topomap.placement.picking import choices, pick, pick_warnings
 from topomap.placement.values import Placement
 from topomap.sysfs.process import has_own_proc, open_files
+
+Decide = Callable[[Machine, Request], Decision]
 
 
 @contextlib.contextmanager
 def picked_job(
     machine: Machine,
     request: Request,
+    decide: Decide,
+    *,
     notices: Notices,
     wait: float | None,
     say: Callable[[str], None],
-    **how: Any,
 ) -> Iterator[Decision]:
-    """`prepare` for picked GPUs, which are held within the block. With no `wait`, it only looks."""
-    check_pick(machine, request)
-    if request.rebind:
+    """Pick GPUs, hold them within the block, and yield what `decide` makes of the job.
+
+    It waits for free GPUs for up to `wait` seconds. With None, it only looks, and claims nothing.
+    """
+    _check_request(machine, request)
+    if request.options["rebind"]:
         machine = Machine(machine.source._replace(cpus=machine.source.cgroup_cpus))
     with contextlib.ExitStack() as stack:
         if wait is None or not machine.is_live:
@@ -42,20 +50,30 @@ def picked_job(
             from topomap.launch.claims import claimed  # It needs fcntl, which Windows lacks.
 
             if wait:
-                _check_possible(machine, request, notices, how)
+                _check_possible(machine, request, decide)
             picked = stack.enter_context(claimed(machine, request.options, wait, notices, say))
         notices.extend(pick_warnings(machine))
-        yield prepare(machine, request._replace(picked=picked), notices, **how)
+        yield decide(machine, request._replace(picked=picked))
 
 
-def _check_possible(
-    machine: Machine, request: Request, notices: Notices, how: Mapping[str, Any]
-) -> None:
-    """It is no use to wait if the request would fail whichever GPUs came free."""
+def _check_request(machine: Machine, request: Request) -> None:
+    """Raise PlanError if `--pick` cannot be used here at all."""
+    if request.near:
+        raise PlanError("--pick chooses the GPUs, so it cannot take --near; --devices narrows it")
+    local = read_rank(machine.env)
+    if local and local.launcher and local.size != 1:
+        raise PlanError(
+            f"--pick goes outside a launcher, and this is one of {local.launcher.name}'s ranks: "
+            "write topomap run --pick N -- LAUNCHER ..."
+        )
+
+
+def _check_possible(machine: Machine, request: Request, decide: Decide) -> None:
+    """Raise now, and do not wait, if the request would fail whichever GPUs came free."""
     errors = []
     for picked in choices(machine, request.options):
         try:
-            prepare(machine, request._replace(picked=picked), notices, **how)
+            decide(machine, request._replace(picked=picked))
             return
         except TopomapError as error:
             errors.append(error)
@@ -64,49 +82,56 @@ def _check_possible(
 
 @contextlib.contextmanager
 def claim(
-    count: int,
-    *,
-    wait: bool | float = False,
-    memory: Policy | None = None,
-    strict: bool = False,
-    **options: Unpack[Options],
+    count: int, *, wait: bool | float = False, strict: bool = False, **options: Unpack[Options]
 ) -> Iterator[Placement]:
     """Claim the best `count` free GPUs, hide the others, and bind this process to their slices.
 
-    All that ends with the block. `wait` is True, or seconds. With too few free, this raises
-    PlanError. It takes the keywords of `plan`, and `memory` and `strict` as `pin` does.
+    Yields the placement. All of that ends with the block:
+
+        with topomap.claim(2, wait=True) as placement:
+            train(placement.device_indices)
+
+    `wait` is True, or a number of seconds. With too few GPUs free, this raises PlanError. It takes
+    the keywords of `plan`, and `strict` as `pin` does.
     """
-    request = Request(
-        options=with_defaults({**options, "pick": count}, "claim"),
-        memory=memory,
-        stated=frozenset(options),
-    )
-    if not isinstance(wait := plain(wait), int | float) or not wait >= 0 or count is None:
+    request = request_for({**options, "pick": count}, "claim")
+    wait = plain(wait)
+    if not isinstance(wait, int | float) or not wait >= 0 or count is None:
         raise PlanError(
             f"claim takes a count, and True or seconds for wait, not {count!r} and {wait!r}"
         )
     machine, notices = load_for_binding()
     applying.APPLIER.check(machine)
-    nodes = {f"/dev/{unit.node}" for vendor in machine.inventory.vendors for unit in vendor.units}
-    if machine.is_live and has_own_proc() and (opened := sorted(nodes & open_files("self"))):
+    if opened := _open_gpus(machine):
         message = f"this process has opened {listing(opened, 2)}, so its GPU runtime has started"
         notices.add("not-isolated", f"{message} and will not see the claim; claim first")
+    decide = partial(prepare, entry=decide_for_process, notices=notices, strict=strict)
     seconds = math.inf if wait is True else wait
     with (
         _only_claim(),
-        picked_job(machine, request, notices, seconds, _say, strict=strict) as decision,
+        picked_job(machine, request, decide, notices=notices, wait=seconds, say=_say) as decision,
         Commit(decision.bindings[0], strict, is_block=True) as commit,
     ):
         warn(Notices(decision.warnings, commit.warnings), 4)
         yield commit.placement
 
 
-_CLAIMS: dict[int, object] = {}  # the open one, by process, since a fork copies this
+def _open_gpus(machine: Machine) -> list[str]:
+    """Return the GPUs' device files that this process has open."""
+    if not machine.is_live or not has_own_proc():
+        return []
+    files = {f"/dev/{unit.node}" for vendor in machine.inventory.vendors for unit in vendor.units}
+    return sorted(files & open_files("self"))
+
+
+_CLAIMS: dict[int, object] = {}  # a token for the open claim, by process, since a fork copies it
 
 
 @contextlib.contextmanager
 def _only_claim() -> Iterator[None]:
-    if _CLAIMS.setdefault(os.getpid(), token := object()) is not token:
+    """Raise PlanError if this process is already inside a claim."""
+    token = object()
+    if _CLAIMS.setdefault(os.getpid(), token) is not token:
         raise PlanError("this process has a claim open, and one mask and one set of visible GPUs")
     try:
         yield

@@ -8,18 +8,19 @@ import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError, ProcessPoolExecutor
 from multiprocessing.context import BaseContext
-from typing import Any, TypeVar, Unpack
+from typing import Any, NamedTuple, TypeVar, Unpack
 
 from topomap.binding import apply as applying
 from topomap.binding.apply import Applier
 from topomap.binding.commit import Commit, raise_faults, warn
 from topomap.binding.prepare import load_for_binding, prepare
+from topomap.decision.entries.workers import decide_for_workers
 from topomap.decision.named import for_each_gpu
-from topomap.decision.request import Binding, Request
+from topomap.decision.request import Binding, request_for
 from topomap.discovery.machine import Machine
 from topomap.model.arguments import plain
 from topomap.model.errors import Notice, Notices, PlanError
-from topomap.placement.options import Options, Policy, with_defaults
+from topomap.placement.options import Options
 from topomap.placement.values import Placement
 
 T = TypeVar("T")
@@ -28,7 +29,10 @@ T = TypeVar("T")
 class WorkerPool(ProcessPoolExecutor):
     """An executor whose processes are each pinned near their own GPU.
 
-    It takes the keywords of `plan`, and `memory`, `rebind`, `strict` and `machine` as `pin` does.
+        with topomap.WorkerPool() as pool:  # a worker for each GPU
+            results = list(pool.map(simulate, cases))
+
+    It takes the keywords of `plan`, and `rebind`, `strict` and `machine` as `pin` does.
     `isolate` hides the other GPUs from each worker. `mp_context` is a context or a start
     method's name. A task learns where it runs from `topomap.current_placement()`.
     `max_workers` is another name for `workers`. A worker that `max_tasks_per_child` retires is
@@ -46,9 +50,7 @@ class WorkerPool(ProcessPoolExecutor):
         mp_context: BaseContext | str | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: tuple[object, ...] = (),
-        memory: Policy | None = None,
         isolate: bool = False,
-        rebind: bool = False,
         strict: bool = False,
         machine: Machine | None = None,
         **options: Unpack[Options],
@@ -57,28 +59,40 @@ class WorkerPool(ProcessPoolExecutor):
             raise PlanError(f"workers={workers} and max_workers={max_workers} disagree")
         workers = plain(max_workers if workers is None else workers)
         max_tasks_per_child = plain(max_tasks_per_child)
-        settings = with_defaults(options, "WorkerPool")
-        request = Request("workers", None, settings, None, workers, memory, rebind, isolate)
-        request = request._replace(stated=frozenset(options))
+        request = request_for(options, "WorkerPool", takes_rebind=True)
         machine, notices = (machine, Notices()) if machine else load_for_binding()
-        request = for_each_gpu(machine, request)
-        decision = prepare(machine, request, notices, before_start=True, strict=strict)
-        bindings, notices = decision.bindings, decision.warnings
+        request = for_each_gpu(machine, request._replace(size=workers, hides_gpus=isolate))
+        decision = prepare(
+            machine,
+            request,
+            entry=decide_for_workers,
+            notices=notices,
+            before_start=True,
+            strict=strict,
+        )
         if not isinstance(mp_context, BaseContext):
             default = None if max_tasks_per_child is None else "spawn"  # as in the base class
             mp_context = multiprocessing.get_context(mp_context or default)
-        self._size, self._lock = len(bindings), threading.Lock()
+        self._size = len(decision.bindings)
+        self._lock = threading.Lock()
         self._rounds = _Rounds(mp_context, self._size)
-        owners = mp_context.Array("q", self._size)
-        arguments = bindings, applying.APPLIER, owners, self._rounds, initializer, initargs
+        setup = _Setup(
+            bindings=decision.bindings,
+            applier=applying.APPLIER,
+            pids=mp_context.Array("q", self._size),
+            rounds=self._rounds,
+            initializer=initializer,
+            initargs=initargs,
+        )
         super().__init__(
-            self._size, mp_context, _start, arguments, max_tasks_per_child=max_tasks_per_child
+            self._size, mp_context, _start, (setup,), max_tasks_per_child=max_tasks_per_child
         )
         # The first workers' report does not count as one of their tasks.
         self._task_limit = max_tasks_per_child
         self._max_tasks_per_child = max_tasks_per_child and max_tasks_per_child + 1
+        notices = decision.warnings
         try:
-            reports = self.broadcast(_report)  # starts every worker now
+            reports = self.broadcast(_report)  # This starts every worker now.
             notices.extend(notice for _, theirs in reports for notice in theirs)
             if strict:
                 raise_faults(notices)
@@ -96,11 +110,15 @@ class WorkerPool(ProcessPoolExecutor):
         self._max_tasks_per_child = self._task_limit
 
     def broadcast(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> list[T]:
-        """Call a function once in every worker, and return the results by rank."""
+        """Call a function once in every worker, and return the results by rank.
+
+        For example, `pool.broadcast(load_model, path)`.
+        """
         # Pickled up front: a worker whose task failed to arrive would leave the others waiting.
         call = pickle.dumps((function, args, kwargs))
         with self._lock:
-            number, futures = self._rounds.start(), []
+            number = self._rounds.start()
+            futures = []
             try:
                 for _ in range(self._size):
                     futures.append(self.submit(_in_step, number, call))
@@ -116,27 +134,43 @@ class _Rounds:
 
     def __init__(self, context: BaseContext, size: int) -> None:
         self._latest = 0
-        self._reached, self._ended = context.RawArray("q", size), context.RawValue("q")
+        self._reached = context.RawArray("q", size)  # by rank: the last round that it has reached
+        self._ended = context.RawValue("q")  # the last round that has ended
 
     def start(self) -> int:
+        """Return the number of a new round."""
         self._latest += 1
         return self._latest
 
     def end(self, number: int) -> None:
-        """Whoever still waits for the others gives up."""
+        """End a round. Any worker that still waits for the others gives up."""
         self._ended.value = max(self._ended.value, number)
 
     def wait(self, number: int, rank: int) -> None:
+        """Return once every worker has reached this round."""
         if self._ended.value < number:
             self._reached[rank] = number
         pause = 0.0001
         while True:
-            ended = self._ended.value >= number  # read first: one that has finished ends the round
+            # This is read first, since a worker that has passed the barrier may end the round.
+            has_ended = self._ended.value >= number
             if min(self._reached) >= number:
                 return
-            if ended:
+            if has_ended:
                 raise CancelledError("the broadcast was interrupted")
-            time.sleep(pause := min(2 * pause, 0.02))
+            pause = min(2 * pause, 0.02)
+            time.sleep(pause)
+
+
+class _Setup(NamedTuple):
+    """What every worker process is given as it starts."""
+
+    bindings: list[Binding]
+    applier: Applier
+    pids: Any  # a shared array of the process that has each rank
+    rounds: _Rounds
+    initializer: Callable[..., object] | None
+    initargs: tuple[object, ...]
 
 
 class _Worker:
@@ -147,36 +181,33 @@ class _Worker:
     notices: Notices
 
 
-def _start(
-    bindings: list[Binding],
-    applier: Applier,
-    owners: Any,
-    rounds: _Rounds,
-    initializer: Callable[..., object] | None,
-    initargs: tuple[object, ...],
-) -> None:
-    with owners.get_lock():  # a new worker takes the rank of one that has retired
-        rank = next(rank for rank, pid in enumerate(owners) if not _is_running(pid))
-        owners[rank] = os.getpid()
-    _Worker.rounds = rounds
-    commit = Commit(bindings[rank], applier=applier).keep()
-    _Worker.placement, _Worker.notices = commit.placement, commit.warnings
-    if initializer:
-        initializer(*initargs)
+def _start(setup: _Setup) -> None:
+    """Bind a new worker process. It takes the first rank that is free, or whose worker retired."""
+    with setup.pids.get_lock():
+        rank = next(rank for rank, pid in enumerate(setup.pids) if not _is_running(pid))
+        setup.pids[rank] = os.getpid()
+    commit = Commit(setup.bindings[rank], applier=setup.applier).keep()
+    _Worker.rounds = setup.rounds
+    _Worker.placement = commit.placement
+    _Worker.notices = commit.warnings
+    if setup.initializer:
+        setup.initializer(*setup.initargs)
 
 
 def _is_running(pid: int) -> bool:
+    if not pid:
+        return False
     try:
-        if pid:
-            os.kill(pid, 0)
+        os.kill(pid, 0)
     except OSError:
         return False
-    return bool(pid)
+    return True
 
 
 def _in_step(number: int, call: bytes) -> tuple[int, Any]:
+    """Make a broadcast's call, and return it with the worker's rank."""
     rank = _Worker.placement.rank
-    _Worker.rounds.wait(number, rank)  # no worker can take a second of these until each has one
+    _Worker.rounds.wait(number, rank)  # No worker may take a second of these until each has one.
     function, args, kwargs = pickle.loads(call)
     return rank, function(*args, **kwargs)
 

@@ -1,110 +1,295 @@
-"""The planner's options. One table gives each keyword with its type, its default and its flag."""
+"""The options of a placement. Each is defined once, in the table below.
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast
+An option's entry has its keyword and type, its flag, a parser for its value, and its traits. The
+command-line flags, the keywords of `plan` and `pin`, and TOPOMAP_OPTIONS all come from that entry.
+Code that treats a group of options alike asks for a trait, and lists no names.
+"""
 
-from topomap.model.arguments import NumbersOrSelectors, Selector, numbers_or_text, plain
+import enum
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple, TypedDict, cast, get_args
+
+from topomap.model.arguments import NumbersOrSelectors, Selector, plain
 from topomap.model.errors import PlanError
+from topomap.placement.option_values import Count, Numbers, Text, Value, Words
 
 Policy = Literal["preferred", "bind", "interleave"]
 WORKER_LIMIT = 65536
-_MAP = "GPUs go to ranks in turn (the default), in blocks, or by the cores that the launcher gave"
-_RESERVE = "leave these CPUs free, or N cores of each l3, numa or package"
-_MEMORY_NODES = "the nodes for --memory, such as numa:8; fast is the best near each worker"
-_NIC = (
-    "choose one fabric and its nearest NICs, and tell NCCL, UCX and libfabric "
-    "(not yet tried on a real fabric)"
-)
+
+
+class Trait(enum.Enum):
+    PER_WORKER = "It shapes one worker. A launcher, or a followed job, leaves it to its workers."
+    JOB_AND_WORKER = "It applies both to a followed job and to each of its workers."
+    ASKS_FOR_BINDING = "With it, a process is bound even where there is no GPU."
+    ASKS_FOR_OWN_CORES = "With it, a rank gets cores of its own, and not shared ones."
+    EXCUSES_FAR_CORES = "A worker that is remote only because of it gets no warning."
+    NO_SITE_DEFAULT = "It would break a program that does not expect it, so a site cannot set it."
+    NO_DEFAULT_FOR_THREADS = "A site's value is meant for whole workers, and not for one thread."
+    NEEDS_A_PROCESS = "It is about the mask that a process was given, so `plan` does not take it."
 
 
 class Option(NamedTuple):
-    default: object  # a flag without a value gives the opposite
-    flag: str  # with the name of any value; N is a count
+    flag: str
     help: str
-    words: tuple[str, ...] = ()  # the words that it takes
+    value: Value | None = None  # With none, the flag is a switch that inverts the default.
+    default: object = None
+    traits: tuple[Trait, ...] = ()
+    section: str = "cores"  # its heading in --help
+    rival: str | None = None  # Giving this option overrides a site's default for that one too.
+    turns_off: str | None = None  # Turning this option off overrides a site's default for that one.
+
+
+GPU_SECTION = "workers and their GPUs"
+_OTHER_SECTION = "memory, OpenMP and NICs"
 
 
 class Options(TypedDict, total=False):
     devices: Annotated[
         Selector | Sequence[Selector] | None,
-        Option(None, "--devices SELECTOR,...", "default: the visible GPUs"),
+        Option(
+            flag="--devices",
+            help="default: the visible GPUs",
+            value=Text("SELECTOR,..."),
+            traits=(Trait.NO_SITE_DEFAULT,),
+            section=GPU_SECTION,
+        ),
     ]
     pick: Annotated[
-        int | None, Option(None, "--pick N", "use the N best-linked free GPUs; `run` claims them")
+        int | None,
+        Option(
+            flag="--pick",
+            help="use the N best-linked free GPUs; `run` claims them",
+            value=Count(),
+            traits=(Trait.NO_SITE_DEFAULT,),
+            section=GPU_SECTION,
+        ),
     ]
     map: Annotated[
         Literal["cyclic", "block", "closest"],
-        Option("cyclic", "--map cyclic|block|closest", _MAP, ("cyclic", "block", "closest")),
+        Option(
+            flag="--map",
+            help="GPUs go to ranks in turn (the default), in blocks, or by the cores that the "
+            "launcher gave",
+            value=Words("cyclic", "block", "closest"),
+            default="cyclic",
+            traits=(Trait.NO_SITE_DEFAULT,),
+            section=GPU_SECTION,
+        ),
     ]
     gpus_per_worker: Annotated[
         int | Literal["auto"],
-        Option(1, "--gpus-per-worker N|auto", "default 1; auto divides them all", ("auto",)),
+        Option(
+            flag="--gpus-per-worker",
+            help="default 1; auto divides them all",
+            value=Words("auto", or_count=True),
+            default=1,
+            traits=(Trait.PER_WORKER, Trait.NO_SITE_DEFAULT),
+            section=GPU_SECTION,
+        ),
     ]
     cores_per_worker: Annotated[
-        int | None, Option(None, "--cores-per-worker N", "default: an even share")
+        int | None,
+        Option(
+            flag="--cores-per-worker",
+            help="default: an even share",
+            value=Count(),
+            traits=(
+                Trait.PER_WORKER,
+                Trait.ASKS_FOR_BINDING,
+                Trait.ASKS_FOR_OWN_CORES,
+                Trait.EXCUSES_FAR_CORES,
+                Trait.NO_DEFAULT_FOR_THREADS,
+            ),
+        ),
     ]
-    smt: Annotated[bool, Option(True, "--no-smt", "use one thread of each core")]
+    smt: Annotated[
+        bool,
+        Option(
+            flag="--no-smt",
+            help="use one thread of each core",
+            default=True,
+            traits=(Trait.PER_WORKER, Trait.ASKS_FOR_BINDING),
+            rival="threads_per_core",
+        ),
+    ]
     threads_per_core: Annotated[
-        int | None, Option(None, "--threads-per-core N", "use at most N threads of each core")
+        int | None,
+        Option(
+            flag="--threads-per-core",
+            help="use at most N threads of each core",
+            value=Count(),
+            traits=(Trait.PER_WORKER, Trait.ASKS_FOR_BINDING),
+            rival="smt",
+        ),
     ]
     widen: Annotated[
         Literal["package"] | None,
-        Option(None, "--widen package", "also divide each package's idle cores", ("package",)),
+        Option(
+            flag="--widen",
+            help="also divide each package's idle cores",
+            value=Words("package"),
+            traits=(Trait.JOB_AND_WORKER,),
+        ),
     ]
     reserve: Annotated[
         NumbersOrSelectors | None,
-        Option(None, "--reserve CPUS|N/LEVEL", _RESERVE),
+        Option(
+            flag="--reserve",
+            help="leave these CPUs free, or N cores of each l3, numa or package",
+            value=Numbers("CPUS|N/LEVEL"),
+            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+        ),
     ]
-    p_cores: Annotated[bool, Option(False, "--p-cores", "leave out a hybrid processor's E cores")]
+    p_cores: Annotated[
+        bool,
+        Option(
+            flag="--p-cores",
+            help="leave out a hybrid processor's E cores",
+            default=False,
+            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+        ),
+    ]
     priority_cores: Annotated[
-        bool, Option(False, "--priority-cores", "use only the few cores that run faster, if any")
+        bool,
+        Option(
+            flag="--priority-cores",
+            help="use only the few cores that run faster, if any",
+            default=False,
+            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+        ),
     ]
     slice: Annotated[
-        bool, Option(False, "--slice", "take only the share that a GPU has if all are in use")
+        bool,
+        Option(
+            flag="--slice",
+            help="take only the share that a GPU has if all are in use",
+            default=False,
+            traits=(Trait.ASKS_FOR_OWN_CORES, Trait.JOB_AND_WORKER),
+        ),
     ]
-    isolated: Annotated[bool, Option(False, "--use-isolcpus", "use isolated CPUs too")]
+    isolated: Annotated[
+        bool,
+        Option(
+            flag="--use-isolcpus",
+            help="use isolated CPUs too",
+            default=False,
+            traits=(Trait.ASKS_FOR_BINDING,),
+        ),
+    ]
+    rebind: Annotated[
+        bool,
+        Option(
+            flag="--rebind",
+            help="plan from the cgroup's CPUs, not the launcher's",
+            default=False,
+            traits=(Trait.NEEDS_A_PROCESS,),
+        ),
+    ]
     memory_nodes: Annotated[
         NumbersOrSelectors | None,
-        Option(None, "--memory-nodes SELECTOR|fast", _MEMORY_NODES),
+        Option(
+            flag="--memory-nodes",
+            help="the nodes for --memory, such as numa:8; fast is the best near each worker",
+            value=Numbers("SELECTOR|fast"),
+            traits=(Trait.PER_WORKER,),
+            section=_OTHER_SECTION,
+        ),
     ]
-    omp: Annotated[bool, Option(False, "--omp", "give each OpenMP thread a core of its own")]
-    nic: Annotated[bool, Option(False, "--nic", _NIC)]
+    memory: Annotated[
+        Policy | None,
+        Option(
+            flag="--memory",
+            help="a memory policy (default: none, so pages follow the CPUs)",
+            value=Words(*get_args(Policy)),
+            traits=(Trait.PER_WORKER,),
+            section=_OTHER_SECTION,
+            turns_off="memory_nodes",
+        ),
+    ]
+    omp: Annotated[
+        bool,
+        Option(
+            flag="--omp",
+            help="give each OpenMP thread a core of its own",
+            default=False,
+            traits=(Trait.ASKS_FOR_BINDING, Trait.ASKS_FOR_OWN_CORES, Trait.NO_SITE_DEFAULT),
+            section=_OTHER_SECTION,
+        ),
+    ]
+    nic: Annotated[
+        bool,
+        Option(
+            flag="--nic",
+            help="choose one fabric and its nearest NICs, and tell NCCL, UCX and libfabric "
+            "(not yet tried on a real fabric)",
+            default=False,
+            traits=(Trait.JOB_AND_WORKER, Trait.NO_DEFAULT_FOR_THREADS),
+            section=_OTHER_SECTION,
+            turns_off="nics",
+        ),
+    ]
     nics: Annotated[
         str | Sequence[str] | None,
-        Option(None, "--nics PATTERN,...", "choose among these (^: others); `run` exports them"),
+        Option(
+            flag="--nics",
+            help="choose among these (^: others); `run` exports them",
+            value=Text("PATTERN,..."),
+            traits=(Trait.JOB_AND_WORKER,),
+            section=_OTHER_SECTION,
+        ),
     ]
 
 
-# In --help, each of these options starts a section.
-SECTIONS = {"cores_per_worker": "cores", "memory_nodes": "memory, OpenMP and NICs"}
 OPTIONS: dict[str, Option] = {
-    k: kind.__metadata__[0] for k, kind in Options.__annotations__.items()
+    keyword: annotation.__metadata__[0] for keyword, annotation in Options.__annotations__.items()
 }
 DEFAULTS = cast(Options, {keyword: option.default for keyword, option in OPTIONS.items()})
 
 
-def with_defaults(given: Mapping[str, Any], caller: str) -> Options:
-    for keyword in given.keys() - OPTIONS:
-        raise TypeError(f"{caller}() got an unexpected keyword argument '{keyword}'")
-    # An iterator could be read only once.
-    lists = {name: tuple(value) for name, value in given.items() if isinstance(value, Iterator)}
-    options = {**DEFAULTS, **{name: plain(value) for name, value in given.items()}, **lists}
-    options |= {name: numbers_or_text(options[name]) for name in ("reserve", "memory_nodes")}
-    for keyword, option in OPTIONS.items():
-        value, takes_count = options[keyword], option.flag.endswith("N|auto")
-        if (
-            option.words
-            and value != option.default
-            and not (takes_count and isinstance(value, int))
-        ):
-            options[keyword] = str(value).strip().lower()
-            if options[keyword] not in option.words:
-                words = ["a number"] * takes_count + list(option.words)
-                name = option.flag.partition(" ")[0]
-                raise PlanError(f"{name} takes {' or '.join(words)}, not {value!r}")
+def having(trait: Trait) -> list[str]:
+    """Return the keywords of the options that have a trait."""
+    return [keyword for keyword, option in OPTIONS.items() if trait in option.traits]
+
+
+def asks(options: Options, trait: Trait) -> bool:
+    """Whether any option with this trait differs from its default."""
+    values: Mapping[str, object] = options
+    return any(values[keyword] != OPTIONS[keyword].default for keyword in having(trait))
+
+
+def reset(options: Options, keywords: Collection[str]) -> Options:
+    """Return the options with some of them back at their defaults."""
+    return cast(Options, {**options, **{keyword: OPTIONS[keyword].default for keyword in keywords}})
+
+
+def policy_of(options: Options) -> Policy | None:
+    """Return the memory policy to set. Naming memory nodes implies one."""
+    if options["memory"] is None and options["memory_nodes"] is not None:
+        return "preferred"
+    return options["memory"]
+
+
+def with_defaults(given: Mapping[str, Any], caller: str, without: Collection[str] = ()) -> Options:
+    """Return every option's value, given some keywords of the function `caller`.
+
+    `without` are the options that this function does not take.
+    """
+    options: dict[str, object] = dict(DEFAULTS)
+    for keyword, value in given.items():
+        if keyword not in OPTIONS or keyword in without:
+            raise TypeError(f"{caller}() got an unexpected keyword argument '{keyword}'")
+        option = OPTIONS[keyword]
+        # An iterator could be read only once.
+        value = tuple(value) if isinstance(value, Iterator) else plain(value)
+        if option.value is None:
+            value = bool(value)
+        elif value != option.default:
+            value = option.value.from_keyword(value, option.flag)
+        options[keyword] = value
     return cast(Options, options)
 
 
 def check_count(what: str, count: object) -> None:
+    """Raise PlanError unless `count` is None, or a whole number within the limit."""
     if count is not None and not (isinstance(count, int) and 1 <= count <= WORKER_LIMIT):
         raise PlanError(f"{what} must be a whole number from 1 to {WORKER_LIMIT}, not {count!r}")

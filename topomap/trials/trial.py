@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from topomap.binding.log import LOG
-from topomap.decision.defaults import VARIABLE, read_defaults
+from topomap.environ.site_defaults import VARIABLE, read_defaults
 from topomap.launch.execute import find_program
 from topomap.model.arguments import plain
 from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
