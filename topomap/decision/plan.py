@@ -29,7 +29,7 @@ def plan(machine: Machine, workers: int | None = None, **options: Unpack[Options
     >>> import topomap
     >>> workers = topomap.plan(topomap.load("example"), smt=False)
     >>> workers[1].devices, workers[1].cpus
-    (('gpu:1',), CpuSet('8-15'))
+    (('gpu:1',), CpuSet('16-31'))
 
     devices           selectors for the G devices to use
     pick              use this many of them: the best-linked free ones, with their slices

@@ -67,6 +67,6 @@ def _read_flag(flag: str, text: str | None) -> tuple[str, Default]:
         raise ParseError(f"{flag} takes a value")
     try:
         value = option.value.from_text(text)
-    except ParseError as error:
-        raise ParseError(f"{flag}: {error}") from None
+    except ParseError:
+        raise ParseError(f"{flag} takes {option.value.expected}, not {quoted(text)}") from None
     return keyword, Default(value, f"{flag} {text!r}" if " " in text else f"{flag} {text}")

@@ -10,6 +10,7 @@ class Value:
     """Reads an option's value. This base class takes any value as it is."""
 
     words: tuple[str, ...] = ()  # for a shell to complete
+    expected = "any text"  # what it takes, for messages
 
     def __init__(self, usage: str) -> None:
         self.usage = usage  # stands for the value in --help
@@ -37,12 +38,14 @@ class Numbers(Value):
 class Count(Value):
     """A whole number above 0. The planner checks a keyword's value as it uses it."""
 
+    expected = "a whole number above 0"
+
     def __init__(self) -> None:
         super().__init__("N")
 
     def from_text(self, text: str) -> int:
         if not (text.strip().isdecimal() and len(text) < 10 and int(text) > 0):
-            raise ParseError(f"{quoted(text)} is not a whole number above 0")
+            raise ParseError(f"{quoted(text)} is not {self.expected}")
         return int(text)
 
 
@@ -53,7 +56,7 @@ class Words(Value):
         super().__init__("|".join(("N", *words) if or_count else words))
         self.words = words
         self._or_count = or_count
-        self._choices = " or ".join(("a number", *words) if or_count else words)
+        self.expected = " or ".join(("a number", *words) if or_count else words)
 
     def from_text(self, text: str) -> object:
         word = text.strip().lower()
@@ -61,12 +64,12 @@ class Words(Value):
             return word
         if self._or_count and not word.isalpha():
             return Count().from_text(text)
-        raise ParseError(f"{quoted(text)} is not {self._choices}")
+        raise ParseError(f"{quoted(text)} is not {self.expected}")
 
     def from_keyword(self, value: Any, flag: str) -> object:
         if self._or_count and isinstance(value, int):
             return value
         word = str(value).strip().lower()
         if word not in self.words:
-            raise PlanError(f"{flag} takes {self._choices}, not {value!r}")
+            raise PlanError(f"{flag} takes {self.expected}, not {value!r}")
         return word
