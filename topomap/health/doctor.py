@@ -4,7 +4,15 @@ from collections.abc import Callable, Iterable, Iterator
 
 from topomap.decision.plan import plan
 from topomap.discovery.machine import Machine
-from topomap.health.findings import NOT_RECORDED, SEVERITIES, Finding, Unchecked, cards_for, listed
+from topomap.health.findings import (
+    NOT_RECORDED,
+    SEVERITIES,
+    Card,
+    Finding,
+    Unchecked,
+    cards_for,
+    listed,
+)
 from topomap.health.opencl import check_opencl
 from topomap.health.pcie import check_paths
 from topomap.model.cpuset import CpuSet
@@ -18,56 +26,72 @@ Check = Callable[[Machine], Iterator[Finding | Unchecked]]
 
 
 def report(machine: Machine) -> Report:
-    return sorted_report(each for check in CHECKS for each in check(machine))
+    """Run every check, and return the findings and the checks that could not be made."""
+    return sorted_report(result for check in CHECKS for result in check(machine))
 
 
 def sorted_report(results: Iterable[Finding | Unchecked]) -> Report:
+    """Return the results as a report: without repeats, and with the worst findings first."""
     results = dict.fromkeys(results)
-    findings = [each for each in results if isinstance(each, Finding)]
+    findings = [result for result in results if isinstance(result, Finding)]
     findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
-    return findings, [each for each in results if isinstance(each, Unchecked)]
+    return findings, [result for result in results if isinstance(result, Unchecked)]
 
 
-def _each_gpu(check: Callable[[Machine, Device], Iterator[Finding]]) -> Check:
-    return lambda machine: (found for gpu in _on_bus(machine) for found in check(machine, gpu))
-
-
-def _on_bus(machine: Machine) -> list[Device]:
+def _gpus_on_bus(machine: Machine) -> list[Device]:
+    """Return the GPUs that are listed as PCI devices, and not only by a driver."""
     return [gpu for gpu in machine.gpus if gpu.pci in machine.hardware.pci_classes]
 
 
+def _count_nodes_with_cpus(machine: Machine) -> int:
+    return sum(bool(node.cpus) for node in machine.numa_nodes)
+
+
 def _locality(machine: Machine) -> Iterator[Finding]:
-    hidden = cards_for(gpu for gpu in _on_bus(machine) if gpu.locality == "unknown")
-    nodes = sum(bool(node.cpus) for node in machine.numa_nodes)
-    if hidden and nodes > 1:
+    """Find GPUs for which firmware names no NUMA node, although there are several."""
+    cards = cards_for(gpu for gpu in _gpus_on_bus(machine) if gpu.locality == "unknown")
+    nodes = _count_nodes_with_cpus(machine)
+    if cards and nodes > 1:
         yield Finding(
-            "locality-hidden",
-            "warning",
-            f"there are {nodes} NUMA nodes, but firmware gives none for {listed(hidden)}",
-            "give your cloud's NCCL topology file, or what `topomap bench` suggests, to --locality",
-            hidden,
+            code="locality-hidden",
+            severity="warning",
+            evidence=f"there are {nodes} NUMA nodes, but firmware gives none for {listed(cards)}",
+            fix="give your cloud's NCCL topology file, or what `topomap bench` suggests, "
+            "to --locality",
+            cards=cards,
         )
 
 
 def _numa_balancing(machine: Machine) -> Iterator[Finding | Unchecked]:
-    if sum(bool(node.cpus) for node in machine.numa_nodes) < 2 or not machine.gpus:
+    """Find out whether the kernel moves pages between the nodes of a machine with GPUs."""
+    if _count_nodes_with_cpus(machine) < 2 or not machine.gpus:
         return
     if machine.health.numa_balancing:
         cards = cards_for(machine.gpus)
-        evidence = f"the kernel moves pages between nodes, which stalls {listed(cards)}"
-        yield Finding("numa-balancing", "info", evidence, "sysctl kernel.numa_balancing=0", cards)
+        yield Finding(
+            code="numa-balancing",
+            severity="info",
+            evidence=f"the kernel moves pages between nodes, which stalls {listed(cards)}",
+            fix="sysctl kernel.numa_balancing=0",
+            cards=cards,
+        )
     elif machine.health.numa_balancing is None and not machine.is_live:
         yield Unchecked("numa-balancing", NOT_RECORDED)
 
 
 def _priority_cores(machine: Machine) -> Iterator[Finding]:
+    """Point out the cores that run faster than the others."""
     cpus, source = priority_cores(machine)
     if cpus:
-        evidence = f"CPUs {cpus} belong to priority cores, which run faster ({source})"
-        fix = "see whether they help: topomap trial --try=--priority-cores -- topomap run ..."
-        yield Finding("priority-cores", "info", evidence, fix)
+        yield Finding(
+            code="priority-cores",
+            severity="info",
+            evidence=f"CPUs {cpus} belong to priority cores, which run faster ({source})",
+            fix="see whether they help: topomap trial --try=--priority-cores -- topomap run ...",
+        )
 
 
+# The severity and the fix for each of the machine's warnings that is also a finding.
 _FIXES = {
     "firmware-conflict": ("warning", "update the firmware; until then, use --locality"),
     "override-conflict": ("warning", "correct the override file, unless firmware is what is wrong"),
@@ -78,97 +102,146 @@ _FIXES = {
 
 
 def _from_warnings(machine: Machine) -> Iterator[Finding]:
-    _ = machine.devices
+    """Turn the warnings that came up while the machine was read into findings."""
+    _ = machine.devices  # Some warnings come up only when the devices are listed.
     for code, (severity, fix) in _FIXES.items():
-        if messages := [notice.message for notice in machine.warnings if notice.code == code]:
-            more = f"; and {len(messages) - 2} or more like them" if len(messages) > 2 else ""
-            yield Finding(code, severity, "; ".join(messages[:2]) + more, fix)
+        messages = [notice.message for notice in machine.warnings if notice.code == code]
+        if not messages:
+            continue
+        evidence = "; ".join(messages[:2])
+        if len(messages) > 2:
+            evidence += f"; and {len(messages) - 2} or more like them"
+        yield Finding(code=code, severity=severity, evidence=evidence, fix=fix)
 
 
-def _driver_and_node(machine: Machine, gpu: Device) -> Iterator[Finding]:
-    (card,) = cards = cards_for([gpu])
-    if machine.hardware.driver(card.address) == "":
-        fix = "install or load its driver; dmesg may say why"
-        yield Finding("no-driver", "error", f"no kernel driver is bound to {card}", fix, cards)
-    if gpu.locality == "unknown" or not gpu.cpus:
-        return
+def _drivers_and_nodes(machine: Machine) -> Iterator[Finding]:
+    """Check that each GPU has a kernel driver, and has memory and interrupts on its own node."""
+    for gpu in _gpus_on_bus(machine):
+        (card,) = cards_for([gpu])
+        if machine.hardware.driver(card.address) == "":
+            yield Finding(
+                code="no-driver",
+                severity="error",
+                evidence=f"no kernel driver is bound to {card}",
+                fix="install or load its driver; dmesg may say why",
+                cards=(card,),
+            )
+        if gpu.locality != "unknown" and gpu.cpus:
+            yield from _node_of(machine, gpu, card)
+
+
+def _node_of(machine: Machine, gpu: Device, card: Card) -> Iterator[Finding]:
+    """Check that a GPU's NUMA node has memory, and gets the GPU's interrupts."""
     nodes = [node for node in machine.numa_nodes if node.id in gpu.numa_nodes]
     if nodes and all(node.memory_kind == "none" for node in nodes):
         yield Finding(
-            "node-without-memory",
-            "warning",
-            f"{card} is on NUMA node {nodes[0].id}, which has no memory",
-            "fit memory to that node's channels, or choose fewer nodes a socket in firmware",
-            cards,
+            code="node-without-memory",
+            severity="warning",
+            evidence=f"{card} is on NUMA node {nodes[0].id}, which has no memory",
+            fix="fit memory to that node's channels, or choose fewer nodes a socket in firmware",
+            cards=(card,),
         )
     home = gpu.cpus.union(*(node.cpus for node in nodes))
-    far = {
-        irq: cpus
-        for irq, cpus in machine.hardware.interrupt_cpus(card.address).items()
-        if not cpus & home
-    }
+    interrupts = machine.hardware.interrupt_cpus(card.address)
+    far = {irq: cpus for irq, cpus in interrupts.items() if not cpus & home}
     if far:
+        irqs = listing([str(irq) for irq in far], 4)
+        far_cpus = CpuSet().union(*far.values())
         yield Finding(
-            "interrupts-far",
-            "warning",
-            f"interrupt(s) {listing([str(irq) for irq in far], 4)} of {card} go to CPUs "
-            f"{CpuSet().union(*far.values())}, on another node",
-            f"write {gpu.cpus} to /proc/irq/N/smp_affinity_list, or configure irqbalance",
-            cards,
+            code="interrupts-far",
+            severity="warning",
+            evidence=f"interrupt(s) {irqs} of {card} go to CPUs {far_cpus}, on another node",
+            fix=f"write {gpu.cpus} to /proc/irq/N/smp_affinity_list, or configure irqbalance",
+            cards=(card,),
         )
 
 
-def _ask_for_cpus(gpus: list[Device]) -> str:
-    if not (near := CpuSet().union(*(gpu.cpus for gpu in gpus))):
+def _how_to_get_cpus(gpus: list[Device]) -> str:
+    """Return the fix for GPUs that have too few allowed CPUs near them."""
+    near = CpuSet().union(*(gpu.cpus for gpu in gpus))
+    if not near:
         nodes = CpuSet(node for gpu in gpus for node in gpu.numa_nodes)
         return f"bring the CPUs of numa:{nodes} online, or into the container"
     ways = "docker --cpuset-cpus or srun --gres-flags=enforce-binding"
     return f"ask for CPUs among {near}, as with {ways}"
 
 
-def _process_limits(machine: Machine) -> Iterator[Finding]:
+def _cpuset(machine: Machine) -> Iterator[Finding]:
+    """Find visible GPUs that have no allowed CPU near them, or else too few."""
     allowed = machine.allowed_cpus
-    if cut_off := [gpu for gpu in machine.gpus if gpu.visible and gpu.cpus.isdisjoint(allowed)]:
+    cut_off = [gpu for gpu in machine.gpus if gpu.visible and gpu.cpus.isdisjoint(allowed)]
+    if cut_off:
+        cards = cards_for(cut_off)
         yield Finding(
-            "cpuset-far",
-            "warning",
-            f"no allowed CPU ({allowed}) is near {listed(cards_for(cut_off))}",
-            _ask_for_cpus(cut_off),
-            cards_for(cut_off),
+            code="cpuset-far",
+            severity="warning",
+            evidence=f"no allowed CPU ({allowed}) is near {listed(cards)}",
+            fix=_how_to_get_cpus(cut_off),
+            cards=cards,
         )
     elif allowed != machine.cpus and machine.catalog.visible:
         gpus = machine.catalog.visible
+        # Try both a worker for each GPU, and one worker for them all.
         workers = (*plan(machine), *plan(machine, devices=gpus, gpus_per_worker=len(gpus)))
         far = {name for worker in workers if worker.fit == "remote" for name in worker.devices}
         if short := [gpu for gpu in gpus if gpu.name in far]:
-            names = listed(cards := cards_for(short))
-            evidence = f"too few allowed CPUs ({allowed}) are near {names}, so far ones are used"
-            yield Finding("cpuset-tight", "info", evidence, _ask_for_cpus(short), cards)
-    if (quota := machine.cpu_quota) and quota < len(allowed):
-        evidence = f"a cgroup allows {quota:g} CPUs' worth of time on {len(allowed)} CPUs"
+            cards = cards_for(short)
+            yield Finding(
+                code="cpuset-tight",
+                severity="info",
+                evidence=f"too few allowed CPUs ({allowed}) are near {listed(cards)}, "
+                "so far ones are used",
+                fix=_how_to_get_cpus(short),
+                cards=cards,
+            )
+
+
+def _cpu_quota(machine: Machine) -> Iterator[Finding]:
+    """Find a CPU quota that is smaller than the allowed CPUs."""
+    quota = machine.cpu_quota
+    cpu_count = len(machine.allowed_cpus)
+    if quota and quota < cpu_count:
         yield Finding(
-            "cpu-quota", "info", evidence, f"run at most {max(1, int(quota))} busy threads"
+            code="cpu-quota",
+            severity="info",
+            evidence=f"a cgroup allows {quota:g} CPUs' worth of time on {cpu_count} CPUs",
+            fix=f"run at most {max(1, int(quota))} busy threads",
         )
+
+
+def _memory_policy(machine: Machine) -> Iterator[Finding]:
+    """Find out whether the kernel refuses to set a memory policy, as it may in a container."""
     if refusal := machine.drivers.host_setup.memory_policy_error:
         yield Finding(
-            "memory-policy-refused",
-            "warning" if len(machine.numa_nodes) > 1 else "info",
-            f"set_mempolicy is refused ({refusal}), so --memory has no effect",
-            "add SYS_NICE to the container; without it, memory still follows the CPUs",
+            code="memory-policy-refused",
+            severity="warning" if len(machine.numa_nodes) > 1 else "info",
+            evidence=f"set_mempolicy is refused ({refusal}), so --memory has no effect",
+            fix="add SYS_NICE to the container; without it, memory still follows the CPUs",
         )
 
 
 def _variables(machine: Machine) -> Iterator[Finding]:
+    """Find visibility variables that name GPUs where there are none, or that hide them all."""
     for vendor in machine.inventory.vendors:
-        for name in (name for name in vendor.device_lists if name in machine.env):
+        for name in vendor.device_lists:
+            if name not in machine.env:
+                continue
             # Slurm sets every vendor's variable, so another's matters only where there is no GPU.
             asks_for_none = machine.env[name].partition(",")[0] in ("", *NO_DEVICE)
             if not machine.gpus and not asks_for_none:
-                evidence = f"{name} is set, but this machine has no GPU"
-                yield Finding("visibility", "warning", evidence, "unset it, or ask for a GPU node")
+                yield Finding(
+                    code="visibility",
+                    severity="warning",
+                    evidence=f"{name} is set, but this machine has no GPU",
+                    fix="unset it, or ask for a GPU node",
+                )
             elif vendor.units and asks_for_none and not any(gpu.visible for gpu in machine.gpus):
-                evidence = f"{name}={machine.env[name]!r} leaves no GPU visible"
-                yield Finding("visibility", "warning", evidence, "unset it, unless that is meant")
+                yield Finding(
+                    code="visibility",
+                    severity="warning",
+                    evidence=f"{name}={machine.env[name]!r} leaves no GPU visible",
+                    fix="unset it, unless that is meant",
+                )
 
 
 CHECKS: list[Check] = [
@@ -177,8 +250,10 @@ CHECKS: list[Check] = [
     check_paths,
     _numa_balancing,
     _priority_cores,
-    _each_gpu(_driver_and_node),
-    _process_limits,
+    _drivers_and_nodes,
+    _cpuset,
+    _cpu_quota,
+    _memory_policy,
     _variables,
     check_opencl,
 ]

@@ -12,8 +12,8 @@ class Fault(Enum):
     WORSE = auto()
     WORSE_ON_USED_PORT = auto()
     WORSE_ON_USED_RDMA_ADAPTER = auto()
-    ON_MAIN_DEVICE = auto()  # a GPU, a NIC or a drive
-    UNBOUND = auto()  # a GPU, an accelerator or a NIC in use has no driver that the host can use
+    ON_MAIN_DEVICE = auto()  # Any change on a GPU, a NIC or a drive.
+    UNBOUND = auto()  # A GPU, an accelerator or a NIC in use has no driver that the host can use.
 
 
 class Fact(NamedTuple):
@@ -22,24 +22,24 @@ class Fact(NamedTuple):
     label: str
     fault: Fault
     unit: str = ""
-    is_setting: bool = False  # a setting changes on many devices at once, which share one line
-    is_cpu_count: bool = False  # CPU counts change together, so the first stands for the rest
-    explains: tuple["Fact", ...] = ()  # these follow from a change of this fact, and get no line
+    is_setting: bool = False  # A setting changes on many devices at once, which share one line.
+    is_cpu_count: bool = False  # CPU counts change together, so the first stands for the rest.
+    explains: tuple["Fact", ...] = ()  # These follow from a change of this fact, and get no line.
     port: int | None = None
 
     def at(self, port: int | None) -> "Fact":
-        """This fact of one RDMA port, or with None, of an adapter's only interface."""
+        """Return this fact for one RDMA port, or with None, for an adapter's only interface."""
         return self._replace(port=port)
 
     def __str__(self) -> str:
         return self.label.format(port=f"port {self.port}" if self.port else "interface")
 
     def __repr__(self) -> str:
-        """Short, because `diff` hashes the repr of every profile."""
+        """Return only the label, because `diff` hashes the repr of every profile."""
         return f"<{self}>"
 
 
-Facts = dict[Fact, str | float]  # what was not recorded is left out
+Facts = dict[Fact, str | float]  # A fact that was not recorded is left out.
 
 # The machine's layout
 NODE_CPUS = Fact("CPUs of the NUMA nodes", Fault.ALWAYS)

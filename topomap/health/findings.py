@@ -33,12 +33,14 @@ class Card(NamedTuple):
 
 
 class Finding(NamedTuple):
+    """Something that is wrong with a machine or worth knowing, and what to do about it."""
+
     code: str
     severity: str
     evidence: str
     fix: str
-    cards: tuple[Card, ...] = ()  # those that it affects
-    is_harmless: bool = False  # so that not even --fail-on makes it fail
+    cards: tuple[Card, ...] = ()  # The cards that the finding affects.
+    is_harmless: bool = False  # If True, not even --fail-on makes the finding an error.
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -46,24 +48,28 @@ class Finding(NamedTuple):
 
 
 class Unchecked(NamedTuple):
-    code: str  # of the finding that could not be looked for
+    """A check that could not be made."""
+
+    code: str  # The code of the finding that could not be looked for.
     reason: str
 
 
 def cards_of(machine: Machine) -> dict[PciAddress, Card]:
-    """The one name that each card has throughout a report."""
+    """Return all the machine's cards, each under the one name that it has throughout a report."""
     names = {d.pci: d.name for d in machine.catalog.devices if d.pci and not d.parent}
     return {address: Card(name, address) for address, name in (adapters(machine) | names).items()}
 
 
 def cards_for(gpus: Iterable[Device]) -> tuple[Card, ...]:
-    """The cards of some GPUs or partitions."""
+    """Return the cards of some GPUs or partitions, each once."""
     return tuple(dict.fromkeys(Card(gpu.parent or gpu.name, gpu.pci) for gpu in gpus if gpu.pci))
 
 
 def listed(cards: Iterable[Card], most: int = 4) -> str:
+    """Return a phrase that names the first `most` cards, and counts the rest."""
     return listing(list(map(str, cards)), most)
 
 
 def is_healthy(findings: Iterable[Finding]) -> bool:
+    """Return whether there is neither an error nor a warning among the findings."""
     return all(finding.severity == "info" for finding in findings)

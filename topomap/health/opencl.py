@@ -13,42 +13,54 @@ from topomap.vendors.base import Vendor
 
 
 def check_opencl(machine: Machine) -> Iterator[Finding]:
-    causes = [*_broken(machine), *_unloadable(machine), *_unregistered(machine)]
+    """Yield what is wrong with OpenCL's drivers, and then the GPUs that simply have none."""
+    missing = _missing(machine)
+    causes = [*_broken(machine), *_unloadable(machine, missing), *_unregistered(machine, missing)]
     yield from causes
     yield from _closed_files(machine)
     yield from _left_out(machine)
     yield from _duplicates(machine)
     explained = {card.address for finding in causes for card in finding.cards}
-    yield from _no_driver(machine, [gpu for gpu in _missing(machine) if gpu.pci not in explained])
+    yield from _no_driver(machine, [gpu for gpu in missing if gpu.pci not in explained])
 
 
 def _missing(machine: Machine) -> list[Device]:
     """Return the GPUs that this process may use, and that no OpenCL driver offers."""
-    asked = machine.drivers.opencl
-    if not asked or asked.error or asked.env != visibility(machine.env):
+    answer = machine.drivers.opencl
+    if not answer or answer.error or answer.env != visibility(machine.env):
         return []
     if machine.source.origin == "converted":  # Another tool's file need not list OpenCL's devices.
         return []
     if any(device.kind == "gpu" and not device.pci for device in machine.devices):
         return []  # A driver offers a GPU without saying which, so it may be any of them.
     offered = {device.pci for device in machine.devices if device.opencl}
-    offered |= {a for device in machine.devices for e in device.opencl for a in e.candidates}
-    hidden = {slot.address for v in machine.inventory.vendors for slot in v.hidden_from_opencl}
+    for device in machine.devices:
+        for entry in device.opencl:
+            offered.update(entry.candidates)
+    vendors = machine.inventory.vendors
+    hidden = {slot.address for vendor in vendors for slot in vendor.hidden_from_opencl}
     usable = (gpu for gpu in machine.gpus if gpu.visible and not gpu.withheld)
-    return [gpu for gpu in usable if gpu.pci not in offered | hidden]
+    return [gpu for gpu in usable if gpu.pci not in offered and gpu.pci not in hidden]
 
 
-def _missing_for(machine: Machine, library: str) -> list[Device]:
-    """Return those of the missing GPUs that this library is the driver of."""
+def _stem(library: str) -> str:
+    """Return a library's name without ".so" and the version that follows it."""
+    return library.partition(".so")[0]
 
-    def is_its(vendor: Vendor | None) -> bool:
-        stem = vendor and vendor.opencl_library and vendor.opencl_library.partition(".so")[0]
-        return bool(stem and os.path.basename(library).startswith(stem))
 
-    return [gpu for gpu in _missing(machine) if is_its(machine.inventory.vendor_of(gpu))]
+def _driven_by(machine: Machine, library: str, gpus: list[Device]) -> list[Device]:
+    """Return those of the GPUs whose OpenCL driver is this library."""
+    driven = []
+    for gpu in gpus:
+        vendor = machine.inventory.vendor_of(gpu)
+        stem = _stem(vendor.opencl_library or "") if vendor else ""
+        if stem and os.path.basename(library).startswith(stem):
+            driven.append(gpu)
+    return driven
 
 
 def _broken(machine: Machine) -> Iterator[Finding]:
+    """Find out whether listing OpenCL's devices crashed, and which driver is to blame."""
     drivers = machine.drivers
     if not drivers.opencl or not drivers.opencl.crashed:
         return
@@ -57,95 +69,128 @@ def _broken(machine: Machine) -> Iterator[Finding]:
     if files := [printable(fault["file"]) for fault in drivers.icd_faults if fault["crashed"]]:
         evidence += f"; the driver of {listing(files)} does so on its own"
         fix = "reinstall that driver, or remove what registers it"
-    yield Finding("opencl-broken", "error", evidence, fix)
+    yield Finding(code="opencl-broken", severity="error", evidence=evidence, fix=fix)
 
 
-def _unloadable(machine: Machine) -> Iterator[Finding]:
+def _unloadable(machine: Machine, missing: list[Device]) -> Iterator[Finding]:
+    """Find registered drivers that cannot load, and the `missing` GPUs that each explains."""
     for fault in machine.drivers.icd_faults:
         if fault["crashed"]:
             continue
-        cards = cards_for(_missing_for(machine, fault["library"]))
+        cards = cards_for(_driven_by(machine, fault["library"], missing))
         evidence = printable(f"{fault['file']} names a library that cannot load: {fault['error']}")
-        fix = "install that driver and what it needs, or correct or remove what names it"
         if cards:
             evidence += f"; so OpenCL lacks {listed(cards)}"
-        yield Finding("opencl-unloadable", "warning" if cards else "info", evidence, fix, cards)
+        yield Finding(
+            code="opencl-unloadable",
+            severity="warning" if cards else "info",
+            evidence=evidence,
+            fix="install that driver and what it needs, or correct or remove what names it",
+            cards=cards,
+        )
 
 
-def _unregistered(machine: Machine) -> Iterator[Finding]:
+def _unregistered(machine: Machine, missing: list[Device]) -> Iterator[Finding]:
+    """Find installed drivers without an .icd file, and the `missing` GPUs that each explains."""
     setup = machine.drivers.host_setup
     for library in setup.opencl_installed:
-        stem = library.partition(".so")[0]
+        stem = _stem(library)
         if any(name.startswith(stem) for name in setup.opencl_registered):
             continue
         by_variable = any(name.startswith(stem) for name in setup.opencl_named)
-        needed = any(v.units and v.opencl_library == library for v in machine.inventory.vendors)
+        vendors = machine.inventory.vendors
+        is_needed = any(vendor.units and vendor.opencl_library == library for vendor in vendors)
+        evidence = f"{library} is installed, but no .icd file registers it"
+        if by_variable:
+            evidence += "; only an OCL_ICD_ variable brings it in"
         yield Finding(
-            "opencl-unregistered",
-            "warning" if needed and not by_variable else "info",
-            f"{library} is installed, but no .icd file registers it"
-            + ("; only an OCL_ICD_ variable brings it in" if by_variable else ""),
-            f"write the line {library} to a new .icd file in /etc/OpenCL/vendors",
-            () if by_variable else cards_for(_missing_for(machine, library)),
+            code="opencl-unregistered",
+            severity="warning" if is_needed and not by_variable else "info",
+            evidence=evidence,
+            fix=f"write the line {library} to a new .icd file in /etc/OpenCL/vendors",
+            cards=() if by_variable else cards_for(_driven_by(machine, library, missing)),
         )
 
 
 def _duplicates(machine: Machine) -> Iterator[Finding]:
-    drivers, setup = machine.drivers, machine.drivers.host_setup
+    """Find platforms that are listed twice, or else libraries that are registered twice."""
+    registered = Counter(machine.drivers.host_setup.opencl_registered)
     platforms = Counter(
         (platform.name, platform.version, tuple((d.name, str(d.bus)) for d in platform.devices))
-        for platform in drivers.platforms
+        for platform in machine.drivers.platforms
         if platform.devices
     )
-    twice = [
-        f"the platform '{name}' is listed {n} times"
-        for (name, _, _), n in platforms.items()
-        if n > 1
+    repeats = [
+        f"the platform '{name}' is listed {count} times"
+        for (name, _, _), count in platforms.items()
+        if count > 1
     ]
-    repeats = Counter(setup.opencl_registered).items()
-    for evidence in twice or [f"{name} is in {n} .icd files" for name, n in repeats if n > 1]:
+    if not repeats:
+        repeats = [f"{name} is in {n} .icd files" for name, n in registered.items() if n > 1]
+    for evidence in repeats:
         fix = "keep one .icd file or OCL_ICD_ variable for its library"
-        yield Finding("opencl-duplicate", "warning", evidence, fix)
+        yield Finding(code="opencl-duplicate", severity="warning", evidence=evidence, fix=fix)
 
 
 def _closed_files(machine: Machine) -> Iterator[Finding]:
-    by_group: dict[str, dict[str, list[Device]]] = {}
-    closed = machine.drivers.host_setup.closed_files
-    for gpu in machine.gpus if closed else ():
-        if (vendor := machine.inventory.vendor_of(gpu)) and gpu.slot:
-            own = [unit.node for unit in vendor.units if unit.slot.address == gpu.pci]
-            for file in closed.keys() & {*vendor.common_files, vendor.device_file(gpu.slot), *own}:
-                by_group.setdefault(closed[file], {}).setdefault(f"/dev/{file}", []).append(gpu)
+    """Find the GPUs' device files that this user may not open, with a finding for each group."""
+    group_of = machine.drivers.host_setup.closed_files
+    if not group_of:
+        return
+    by_group: dict[str, dict[str, list[Device]]] = {}  # Each group's files, with each file's GPUs.
+    for gpu in machine.gpus:
+        vendor = machine.inventory.vendor_of(gpu)
+        if not vendor or not gpu.slot:
+            continue
+        unit_files = [unit.node for unit in vendor.units if unit.slot.address == gpu.pci]
+        needed = {*vendor.common_files, vendor.device_file(gpu.slot), *unit_files}
+        for file in group_of.keys() & needed:
+            by_group.setdefault(group_of[file], {}).setdefault(f"/dev/{file}", []).append(gpu)
     for group, files in by_group.items():
         cards = cards_for(gpu for gpus in files.values() for gpu in gpus)
         evidence = f"this user may not open {listing(sorted(files), 4)}, which {listed(cards)} need"
         fix = f"join the group {group} (usermod -aG {group} $USER), and log in again"
         fix += "; give a container that group with --group-add"
-        yield Finding("device-permission", "info", printable(evidence), printable(fix), cards)
+        yield Finding(
+            code="device-permission",
+            severity="info",
+            evidence=printable(evidence),
+            fix=printable(fix),
+            cards=cards,
+        )
 
 
 def _left_out(machine: Machine) -> Iterator[Finding]:
+    """Find the GPUs that their vendor's compute driver has passed over."""
     for vendor in machine.inventory.vendors:
         for skipped in vendor.left_out():
             cards = cards_for(gpu for gpu in machine.gpus if gpu.pci == skipped.address)
             twins = (gpu for gpu in vendor.gpus if gpu.device_id == skipped.device_id)
             has_working_twin = any(vendor.is_driven(gpu.address) for gpu in twins)
             yield Finding(
-                "compute-skipped",
-                "warning" if has_working_twin else "info",
-                f"{vendor.name}'s compute driver has left out {listed(cards)}, most likely because "
-                "the path to it lacks PCIe atomics, as a riser or a chipset's slot may",
-                "look for 'kfd' in dmesg, and move the card to one of the processor's own slots",
-                cards,
+                code="compute-skipped",
+                severity="warning" if has_working_twin else "info",
+                evidence=f"{vendor.name}'s compute driver has left out {listed(cards)}, "
+                "most likely because the path to it lacks PCIe atomics, "
+                "as a riser or a chipset's slot may",
+                fix="look for 'kfd' in dmesg, "
+                "and move the card to one of the processor's own slots",
+                cards=cards,
             )
 
 
 def _no_driver(machine: Machine, gpus: list[Device]) -> Iterator[Finding]:
+    """Say which package to install for each of these GPUs, which OpenCL does not offer."""
     by_package: dict[str, list[Device]] = {}
     for gpu in gpus:
         vendor = machine.inventory.vendor_of(gpu) or Vendor
         by_package.setdefault(vendor.opencl_package, []).append(gpu)
-    for package, own in by_package.items():
-        cards = cards_for(own)
-        evidence = f"no OpenCL driver offers {listed(cards)}"
-        yield Finding("opencl-missing", "info", evidence, f"for OpenCL, install {package}", cards)
+    for package, its_gpus in by_package.items():
+        cards = cards_for(its_gpus)
+        yield Finding(
+            code="opencl-missing",
+            severity="info",
+            evidence=f"no OpenCL driver offers {listed(cards)}",
+            fix=f"for OpenCL, install {package}",
+            cards=cards,
+        )

@@ -6,7 +6,7 @@ from topomap.health.facts import NUMA_NODE
 from topomap.health.profile import BRIDGE, BUILT_IN, Part, Profile
 from topomap.model.address import PciAddress
 
-Pairs = Mapping[PciAddress, PciAddress]  # the norm's parts, and the other machine's
+Pairs = Mapping[PciAddress, PciAddress]  # From each of the norm's parts to the other machine's.
 
 # What two parts of one kind must share, from the surest to the least sure.
 _LIKENESSES: tuple[Callable[[PciAddress, Part, Hashable], Hashable], ...] = (
@@ -20,51 +20,66 @@ _LIKENESSES: tuple[Callable[[PciAddress, Part, Hashable], Hashable], ...] = (
 
 
 def slots(*profiles: Profile) -> list[dict[PciAddress, Hashable]]:
-    """Where each machine's parts are plugged in, in terms that outlast a renumbering of buses.
+    """Return where each machine's parts are plugged in, in terms that outlast new bus numbers.
 
     Firmware may renumber the roots too, but keeps their order. It may hide those without slots.
+    So a root goes by its position if all the machines list equally many, and else by its name.
     """
     roots = [
-        sorted({p.root for p in each.parts.values() if p.kind != BUILT_IN}) for each in profiles
+        sorted({part.root for part in profile.parts.values() if part.kind != BUILT_IN})
+        for profile in profiles
     ]
-    lists_all = all(BRIDGE in each.kinds and not each.is_virtual for each in profiles)
-    by_order = lists_all and len(set(map(len, roots))) == 1
-    orders = [{root: n for n, root in enumerate(own)} for own in roots]
-    return [
-        {a: (order.get(p.root) if by_order else p.root, p.path) for a, p in each.parts.items()}
-        for each, order in zip(profiles, orders, strict=True)
-    ]
+    list_all_roots = all(BRIDGE in p.kinds and not p.is_virtual for p in profiles)
+    by_position = list_all_roots and len(set(map(len, roots))) == 1
+    all_slots = []
+    for profile, own_roots in zip(profiles, roots, strict=True):
+        positions = {root: position for position, root in enumerate(own_roots)}
+        own_slots: dict[PciAddress, Hashable] = {}
+        for address, part in profile.parts.items():
+            root = positions.get(part.root) if by_position else part.root
+            own_slots[address] = (root, part.path)
+        all_slots.append(own_slots)
+    return all_slots
 
 
 def pair(norm: Profile, other: Profile) -> Pairs:
+    """Return the counterpart on the other machine of each of the norm's parts that has one."""
     kinds = set(norm.kinds).intersection(other.kinds)
-    ours, theirs = ({a: p for a, p in m.parts.items() if p.kind in kinds} for m in (norm, other))
-    pairs, (our_slots, their_slots) = {}, slots(norm, other)
+    norm_left = {address: part for address, part in norm.parts.items() if part.kind in kinds}
+    other_left = {address: part for address, part in other.parts.items() if part.kind in kinds}
+    norm_slots, other_slots = slots(norm, other)
+    pairs = {}
     for likeness in _LIKENESSES:
-        spare: dict[Hashable, list[PciAddress]] = {}
-        for address, part in theirs.items():
-            key = part.kind, likeness(address, part, their_slots[address])
-            spare.setdefault(key, []).append(address)
-        for address, part in list(ours.items()):
-            if alike := spare.get((part.kind, likeness(address, part, our_slots[address]))):
+        candidates: dict[Hashable, list[PciAddress]] = {}
+        for address, part in other_left.items():
+            key = (part.kind, likeness(address, part, other_slots[address]))
+            candidates.setdefault(key, []).append(address)
+        for address, part in list(norm_left.items()):
+            key = (part.kind, likeness(address, part, norm_slots[address]))
+            if alike := candidates.get(key):
                 pairs[address] = alike.pop(0)
-                del ours[address], theirs[pairs[address]]
+                del norm_left[address]
+                del other_left[pairs[address]]
     return dict(sorted(pairs.items()))
 
 
-def merged(one: Profile, other: Profile) -> Profile:
-    """Of two profiles that are alike, `one` with the facts that only `other` recorded."""
-    ours = {theirs: address for address, theirs in pair(one, other).items()}
-    parts = dict(one.parts)
+def merged(base: Profile, other: Profile) -> Profile:
+    """Return `base`, with the facts added that only `other` recorded. The two must be alike."""
+    base_addresses = {theirs: ours for ours, theirs in pair(base, other).items()}
+
+    def in_base(address: PciAddress) -> PciAddress:
+        return base_addresses.get(address, address)
+
+    parts = dict(base.parts)
     for address, part in other.parts.items():
-        own = parts.get(key := ours.get(address, address), part)
-        parts[key] = own._replace(facts=part.facts | own.facts)
-    links = {(ours.get(a, a), ours.get(b, b)): link for (a, b), link in other.links.items()}
-    return one._replace(
-        layout=other.layout | one.layout,
-        memory=one.memory or other.memory,
-        kinds=tuple(dict.fromkeys(one.kinds + other.kinds)),
+        known = parts.get(in_base(address), part)
+        parts[in_base(address)] = known._replace(facts=part.facts | known.facts)
+    links = {(in_base(a), in_base(b)): link for (a, b), link in other.links.items()}
+    return base._replace(
+        layout=other.layout | base.layout,
+        memory=base.memory or other.memory,
+        kinds=tuple(dict.fromkeys(base.kinds + other.kinds)),
         parts=parts,
-        links=links | one.links,
-        names=other.names | one.names,
+        links=links | base.links,
+        names=other.names | base.names,
     )

@@ -13,19 +13,20 @@ from topomap.model.errors import listing
 
 
 def against(machine: Machine, good: Machine) -> Report:
-    """The machine's report, with its differences from a good one."""
-    norm, found = profile(good), profile(machine)
-    pairs, (findings, unchecked) = pair(norm, found), report(machine)
-    usual: dict[str, set[PciAddress | None]] = {}
-    for finding in report(good)[0]:
-        if finding.severity == "warning":
-            usual.setdefault(finding.code, set()).update(
-                pairs.get(c.address) for c in finding.cards
-            )
+    """Return the machine's report, with its differences from a good machine.
+
+    A warning that the good machine has too, for the same cards, becomes information.
+    """
+    norm = profile(good)
+    found = profile(machine)
+    pairs = pair(norm, found)
+    findings, unchecked = report(machine)
+    usual = _usual_warnings(good, pairs)
 
     def judged(finding: Finding) -> Finding:
-        is_usual = finding.severity == "warning" and finding.code in usual
-        if not is_usual or not usual[finding.code] >= {card.address for card in finding.cards}:
+        if finding.severity != "warning" or finding.code not in usual:
+            return finding
+        if any(card.address not in usual[finding.code] for card in finding.cards):
             return finding
         evidence = f"{finding.evidence}; the good machine has this too"
         return finding._replace(severity="info", evidence=evidence)
@@ -34,32 +35,39 @@ def against(machine: Machine, good: Machine) -> Report:
     return sorted_report((*differences, *map(judged, findings), *unchecked))
 
 
+def _usual_warnings(good: Machine, pairs: Pairs) -> dict[str, set[PciAddress | None]]:
+    """Return the codes of the good machine's warnings, each with its cards' counterparts."""
+    usual: dict[str, set[PciAddress | None]] = {}
+    findings, _ = report(good)
+    for finding in findings:
+        if finding.severity == "warning":
+            counterparts = (pairs.get(card.address) for card in finding.cards)
+            usual.setdefault(finding.code, set()).update(counterparts)
+    return usual
+
+
 def _differences(
     machine: Machine, norm: Profile, found: Profile, pairs: Pairs
 ) -> Iterator[Finding | Unchecked]:
+    """Yield a finding for each difference from the norm, and then what could not be compared."""
     cards = cards_of(machine)
 
-    def card(expected: PciAddress) -> Card:
-        """By this machine's names. Another card may have taken a lost one's name, or address."""
+    def card_for(expected: PciAddress) -> Card:
+        """Return the card that the norm has at this address, under its name on this machine.
+
+        A lost card goes by its address, since another card may have taken its name. If another
+        part has taken the address too, the card is called "former".
+        """
         if address := pairs.get(expected):
             return cards.get(address, Card(str(address), address))
         return Card(f"former {expected}" if expected in found.parts else str(expected), expected)
 
-    def finding(change: Change) -> Finding:
-        severity, fix = "error", "repair it; or, if the change is meant, renew the good recording"
-        if not change.is_fault:
-            severity, fix = "info", "none is needed; renew the good recording to stop seeing it"
-        affected = tuple(map(card, change.cards))
-        names = [each.name for each in affected if each.name != str(each.address)]
-        what = f"{change.what} ({listing(names, 3)})" if names else change.what
-        evidence = f"{what}: {change.found}; expected {change.expected}"
-        return Finding("unexpected", severity, evidence, fix, affected)
-
-    yield from map(finding, compare(norm, found))
-    lacking = [
-        f"{fact} ({listing([card(a).name for a in addresses], 3)})" if addresses else fact
-        for fact, addresses in not_compared(norm, found).items()
-    ]
+    for change in compare(norm, found):
+        yield _as_finding(change, tuple(map(card_for, change.cards)))
+    lacking = []
+    for fact, addresses in not_compared(norm, found).items():
+        names = [card_for(address).name for address in addresses]
+        lacking.append(f"{fact} ({listing(names, 3)})" if names else fact)
     if not norm.kinds:
         yield Unchecked(
             "unexpected", "cannot check the cards, since the good recording has no PCI device"
@@ -68,12 +76,27 @@ def _differences(
         yield Unchecked("unexpected", f"only the good recording shows {listing(lacking, 12)}")
 
 
+def _as_finding(change: Change, affected: tuple[Card, ...]) -> Finding:
+    if change.is_fault:
+        severity = "error"
+        fix = "repair it; or, if the change is meant, renew the good recording"
+    else:
+        severity = "info"
+        fix = "none is needed; renew the good recording to stop seeing it"
+    names = [card.name for card in affected if card.name != str(card.address)]
+    what = f"{change.what} ({listing(names, 3)})" if names else change.what
+    evidence = f"{what}: {change.found}; expected {change.expected}"
+    return Finding(code="unexpected", severity=severity, evidence=evidence, fix=fix, cards=affected)
+
+
 def with_policy(found: Report, ignore: Collection[str], fail_on: Collection[str]) -> Report:
-    findings = (
-        f._replace(severity="error")
-        if f.code in fail_on and f.severity == "info" and not f.is_harmless
-        else f
-        for f in found[0]
-    )
-    results: tuple[Finding | Unchecked, ...] = (*findings, *found[1])
-    return sorted_report(each for each in results if each.code not in ignore)
+    """Return a report without the codes in `ignore`, in which information in `fail_on` fails."""
+    findings, unchecked = found
+    results: list[Finding | Unchecked] = []
+    for finding in findings:
+        must_fail = finding.code in fail_on and not finding.is_harmless
+        if must_fail and finding.severity == "info":
+            finding = finding._replace(severity="error")
+        results.append(finding)
+    results += unchecked
+    return sorted_report(result for result in results if result.code not in ignore)

@@ -17,40 +17,54 @@ _SETTLE_SECONDS = 0.2
 
 
 class Event(NamedTuple):
+    """A GPU, a NIC or a CPU that has come, gone or changed, as `watch` yields it.
+
+    For example:
+
+        for event in topomap.watch():
+            if event.kind == "gpu" and event.action == "removed":
+                print(f"{event.name} at {event.pci} is gone")
+    """
+
     action: Literal["added", "removed", "changed"]
     kind: Literal["gpu", "nic", "cpu"]
     name: str
     pci: PciAddress | None
-    cpus: CpuSet  # near it; for a removal, as they were
+    cpus: CpuSet  # The CPUs near the device. For a removal, they are as they were before it.
     numa_nodes: tuple[int, ...]
-    previous_cpus: CpuSet | None = None  # for a change
+    previous_cpus: CpuSet | None = None  # Only a change has these.
 
 
-_Key = PciAddress | int  # a device, or a CPU
-_State = dict[_Key, Event]
+_Key = PciAddress | int  # A device's address, or a CPU's number.
+_State = dict[_Key, Event]  # All that the machine has, each as the event that would add it.
 
 
 def watch(
     timeout: float | None = None, *, interval: float = 5.0, locality: str | None = None
 ) -> Iterator[Event]:
-    """Changes from now on, for `timeout` seconds or for ever.
+    """Return an iterator over the changes from now on, for `timeout` seconds or for ever.
 
     The kernel's events are read directly, so udevd is not needed. They do not reach every
     container, so the machine is also read again every `interval` seconds.
+
+        for event in topomap.watch(timeout=60):
+            print(event.action, event.name)
     """
 
     def read() -> _State:
         return _state(load(locality=locality, opencl=False))
 
-    # Both start here, not at the first `next`, so that nothing after this call is missed.
+    # The monitor and the first reading start here, and not at the first `next`, so that nothing
+    # after this call is missed.
     monitor = _start_monitor(interval)
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
     return _follow(monitor, read, read(), deadline, interval)
 
 
 def _start_monitor(interval: float) -> Any:
+    """Return a pyudev monitor of the kernel's events, or else warn and return None."""
     try:
-        import pyudev
+        import pyudev  # Only Linux has it.
 
         monitor = pyudev.Monitor.from_netlink(pyudev.Context(), source="kernel")
         for subsystem in ("pci", "cpu", "net", "infiniband"):
@@ -66,53 +80,74 @@ def _start_monitor(interval: float) -> Any:
 def _follow(
     monitor: Any, read: Callable[[], _State], state: _State, deadline: float, interval: float
 ) -> Iterator[Event]:
-    while (left := deadline - time.monotonic()) > 0:
-        went = _wait(monitor, min(left, interval))
-        before, state = state, read()
-        yield from changes(before, state, went)
+    """Read the machine after each burst of events or each interval, and yield what has changed."""
+    while (time_left := deadline - time.monotonic()) > 0:
+        removed = _wait(monitor, min(time_left, interval))
+        before = state
+        state = read()
+        yield from changes(before, state, removed)
 
 
 def _wait(monitor: Any, seconds: float) -> set[_Key | None]:
-    """Wait for a burst of events. Returns what went away in it, even if it is back."""
-    went: set[_Key | None] = set()
+    """Wait for a burst of events, and return what was removed in it, even if that is back."""
+    removed: set[_Key | None] = set()
     if monitor is None:
         time.sleep(seconds)
-        return went
+        return removed
     end = time.monotonic() + seconds + 1
     try:
-        while time.monotonic() < end and (device := monitor.poll(seconds)) is not None:
+        while time.monotonic() < end:
+            device = monitor.poll(seconds)
+            if device is None:
+                break
             seconds = _SETTLE_SECONDS
             if (device.subsystem, device.action) == ("pci", "remove"):
-                went.add(as_address(device.sys_name))
+                removed.add(as_address(device.sys_name))
             elif (device.subsystem, device.action) == ("cpu", "offline"):
-                went.add(int(device.sys_number))
-    except (OSError, ValueError):  # the socket overflowed; reading the machine again catches up
+                removed.add(int(device.sys_number))
+    except (OSError, ValueError):  # The socket overflowed. Reading the machine again catches up.
         pass
-    return went
+    return removed
 
 
 def _state(machine: Machine) -> _State:
     state: _State = {}
     for cpu in machine.cpus:
         cpus = CpuSet([cpu])
+        nodes = nodes_of(cpus, machine.numa_nodes)
         state[cpu] = Event(
-            "added", "cpu", f"cpu:{cpu}", None, cpus, nodes_of(cpus, machine.numa_nodes)
+            action="added", kind="cpu", name=f"cpu:{cpu}", pci=None, cpus=cpus, numa_nodes=nodes
         )
     for gpu in machine.gpus:
         if gpu.pci:
-            state[gpu.pci] = Event("added", "gpu", gpu.name, gpu.pci, gpu.cpus, gpu.numa_nodes)
+            state[gpu.pci] = Event(
+                action="added",
+                kind="gpu",
+                name=gpu.name,
+                pci=gpu.pci,
+                cpus=gpu.cpus,
+                numa_nodes=gpu.numa_nodes,
+            )
     for address, name in adapters(machine).items():
-        pci = machine.bus.device(address)
-        state[pci.address] = Event("added", "nic", name, pci.address, pci.cpus, pci.numa_nodes)
+        nic = machine.bus.device(address)
+        state[nic.address] = Event(
+            action="added",
+            kind="nic",
+            name=name,
+            pci=nic.address,
+            cpus=nic.cpus,
+            numa_nodes=nic.numa_nodes,
+        )
     return state
 
 
-def changes(before: _State, after: _State, went: set[_Key | None]) -> Iterator[Event]:
+def changes(before: _State, after: _State, removed: set[_Key | None]) -> Iterator[Event]:
+    """Yield the events between two states. What was `removed` and is back gets two events."""
     for key, old in before.items():
-        if key not in after or key in went:
+        if key not in after or key in removed:
             yield old._replace(action="removed")
     for key, new in after.items():
-        if key not in before or key in went:
+        if key not in before or key in removed:
             yield new
-        elif new != before[key]:  # its CPUs, its nodes or its name
+        elif new != before[key]:  # The device has other CPUs, other nodes or another name.
             yield new._replace(action="changed", previous_cpus=before[key].cpus)
