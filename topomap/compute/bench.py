@@ -14,20 +14,22 @@ from topomap.model.links import path_limit
 from topomap.placement.memory import memory_nodes
 from topomap.probe.live import child_command
 
-LOCKED = ("to_device_locked", "to_host_locked")
+LOCKED = ("to_device_locked", "to_host_locked")  # The copies with page-locked memory.
 METRICS = (*LOCKED, "to_device_ordinary", "to_host_ordinary", "launch_us")
 _LEAST_LEAD = 0.05
 _LEAST_ROUNDS = 3
 _PROCESS_SECONDS = 300
 
-# For each node and metric, one value a round.
+# For each node and metric, there is one value a round.
 Samples = Mapping[int, Mapping[str, Sequence[float]]]
 
 
 class Result(NamedTuple):
+    """The timings of one device, and what they say of its locality."""
+
     device: Device
     samples: Samples
-    link_limit: float | None  # GB/s
+    link_limit: float | None  # What the device's PCIe path allows, in GB/s.
     verdict: str  # agrees | contradicts | suggests | cannot-tell | one-node
     fastest_node: int | None
 
@@ -39,8 +41,13 @@ def run_bench(
     rounds: int,
     progress: Callable[[int, int], None],
 ) -> list[Result]:
+    """Time copies of `size` bytes between each device and each node, and return the results.
+
+    `progress` is called with how many measurements are done, and how many there are.
+    """
     devices = _devices(machine, selectors)
-    nodes = {n.id: cpus for n in machine.numa_nodes if (cpus := n.cpus & machine.allowed_cpus)}
+    allowed = {node.id: node.cpus & machine.allowed_cpus for node in machine.numa_nodes}
+    nodes = {node: cpus for node, cpus in allowed.items() if cpus}
     samples: dict[Device, dict[int, dict[str, list[float]]]] = {
         device: {node: {metric: [] for metric in METRICS} for node in nodes} for device in devices
     }
@@ -51,16 +58,24 @@ def run_bench(
         for metric, value in _measure(machine, device, node, nodes[node], size).items():
             samples[device][node][metric].append(value)
     progress(len(runs), len(runs))
+
     everywhere = all(node.id in nodes for node in machine.numa_nodes if node.cpus)
-    return [
-        Result(
-            d, samples[d], path_limit(machine.bus.hops(d.pci)), *judge(d, samples[d], everywhere)
+    results = []
+    for device in devices:
+        verdict, fastest_node = judge(device, samples[device], everywhere)
+        result = Result(
+            device=device,
+            samples=samples[device],
+            link_limit=path_limit(machine.bus.hops(device.pci)),
+            verdict=verdict,
+            fastest_node=fastest_node,
         )
-        for d in devices
-    ]
+        results.append(result)
+    return results
 
 
 def _devices(machine: Machine, selectors: Sequence[str]) -> list[Device]:
+    """Return the selected devices, or else OpenCL's, with CPUs only as a last resort."""
     offered = [device for device in machine.devices if device.opencl]
     devices = [machine.device(selector) for selector in selectors]
     for device in devices:
@@ -68,12 +83,15 @@ def _devices(machine: Machine, selectors: Sequence[str]) -> list[Device]:
             raise SelectorError(f"no OpenCL driver offers {device.name}; try `topomap doctor`")
     if not offered:
         raise SelectorError("there is no OpenCL device to measure; try `topomap doctor`")
-    return list(dict.fromkeys(devices)) or [d for d in offered if d.kind != "cpu"] or offered
+    if devices:
+        return list(dict.fromkeys(devices))
+    return [device for device in offered if device.kind != "cpu"] or offered
 
 
 def _measure(
     machine: Machine, device: Device, node: int, cpus: CpuSet, size: int
 ) -> dict[str, float]:
+    """Return one value of each metric, measured in a fresh process that is bound to `cpus`."""
     memory = CpuSet(memory_nodes(machine, cpus))
     arguments = (device.opencl[0].name, f"numa:{node}", cpus, memory, size)
     command = child_command("topomap.compute.transfer", *arguments)
@@ -91,27 +109,34 @@ def _measure(
 
 
 def judge(device: Device, samples: Samples, everywhere: bool = True) -> tuple[str, int | None]:
-    """What the timings say of the topology's claim. `everywhere`: every node was measured."""
+    """Return a verdict on the device's claimed locality, and the fastest node if that is clear.
+
+    `everywhere` says that every node with CPUs was measured.
+    """
     if len(samples) == 1 and everywhere:
         return "one-node", None
-    leaders = {_clear_leader({n: s[metric] for n, s in samples.items()}) for metric in LOCKED}
+    leaders = {
+        _clear_leader({node: values[metric] for node, values in samples.items()})
+        for metric in LOCKED
+    }
     leaders.discard(None)
     if len(leaders) != 1 or device.kind == "cpu":
         return "cannot-tell", None
     fastest = leaders.pop()
-    if device.locality == "unknown":  # a node that was not measured might be faster still
+    if device.locality == "unknown":  # A node that was not measured might be faster still.
         return ("suggests", fastest) if everywhere else ("cannot-tell", None)
     if fastest in device.numa_nodes:
         return "agrees", fastest
-    claimed = any(node in samples for node in device.numa_nodes)
-    return ("contradicts", fastest) if claimed else ("cannot-tell", None)
+    claim_was_measured = any(node in samples for node in device.numa_nodes)
+    return ("contradicts", fastest) if claim_was_measured else ("cannot-tell", None)
 
 
 def _clear_leader(values: Mapping[int, Sequence[float]]) -> int | None:
-    """The node whose worst round beats all the others' best, by 5% and by more than the noise."""
+    """Return the node whose worst round beats the others' best by 5% and by more than the noise."""
     if len(values) < 2 or min(map(len, values.values())) < _LEAST_ROUNDS:
         return None
-    best = max(values, key=lambda node: statistics.median(values[node]))
-    rival = max(max(rounds) for node, rounds in values.items() if node != best)
+    leader = max(values, key=lambda node: statistics.median(values[node]))
+    best_of_others = max(max(rounds) for node, rounds in values.items() if node != leader)
     noise = max(max(rounds) - min(rounds) for rounds in values.values())
-    return best if min(values[best]) - rival > max(_LEAST_LEAD * rival, noise) else None
+    lead = min(values[leader]) - best_of_others
+    return leader if lead > max(_LEAST_LEAD * best_of_others, noise) else None

@@ -34,35 +34,54 @@ def cl_device(target: Selector | SupportsIndex | Placement | None = None) -> cl.
         context = pyopencl.Context([topomap.cl_device()])
     """
     machine = _machine()
-    if target is None or isinstance(target, Placement):
-        own = _devices_of(machine, target.devices) if target else _assigned(machine)
-        rank = target.rank if target else _local_rank() or 0
-        first = own[0] if own else _turn_of(machine, rank)
+    if target is not None and not isinstance(target, Placement):
+        return _handles(machine, _named(machine, target)[0])[0]
+    if target:
+        given = _devices_of(machine, target.devices)
+        rank = target.rank
     else:
-        first = _named(machine, target)[0]
+        given = _assigned(machine)
+        rank = _local_rank() or 0
+    first = given[0] if given else _in_turn(_every_device(machine), rank)
     return _handles(machine, first)[0]
 
 
 def choose(choices: Sequence[Choice]) -> list[tuple[Device, cl.Device]]:
-    """Return the devices, all on one platform, with pyopencl's. No choice means this worker's."""
+    """Return the chosen devices, each with its pyopencl device, all on one platform.
+
+    With no choices, the devices are this worker's.
+    """
     machine = _machine()
     devices: list[Device] = []
-    options: list[list[cl.Device]] = []
+    offers: list[list[cl.Device]] = []  # For each device, its handle on each platform that has it.
     for choice in choices or _assigned(machine) or [_without_guessing(machine)]:
         if isinstance(choice, cl.Device):
             devices.append(locate(choice))
-            options.append([choice])
+            offers.append([choice])
             continue
         for selector in _named(machine, choice):
-            options.append(_handles(machine, selector))
-            is_real = machine.is_live
-            devices.append(locate(options[-1][0]) if is_real else machine.device(as_text(selector)))
-    # One GPU can be on several platforms, so look for a platform that has them all.
-    for platform in (device.platform for device in options[0]):
-        found = [next((d for d in offered if d.platform == platform), None) for offered in options]
-        if all(found):
-            return list(dict.fromkeys(zip(devices, filter(None, found), strict=True)))
-    homes = [f"{offered[0].name} is on {offered[0].platform.name}" for offered in options]
+            handles = _handles(machine, selector)
+            offers.append(handles)
+            if machine.is_live:
+                devices.append(locate(handles[0]))
+            else:
+                devices.append(machine.device(as_text(selector)))
+    return list(dict.fromkeys(zip(devices, _on_one_platform(offers), strict=True)))
+
+
+def _on_one_platform(offers: Sequence[Sequence[cl.Device]]) -> list[cl.Device]:
+    """Return one handle from each list, all of the same platform.
+
+    One GPU can be on several platforms, so this looks for a platform that has all the GPUs.
+    """
+    for first in offers[0]:
+        chosen = []
+        for handles in offers:
+            on_platform = [handle for handle in handles if handle.platform == first.platform]
+            chosen += on_platform[:1]
+        if len(chosen) == len(offers):
+            return chosen
+    homes = [f"{handles[0].name} is on {handles[0].platform.name}" for handles in offers]
     raise SelectorError(
         f"one context cannot hold devices of different platforms ({'; '.join(homes)}); "
         "open a workspace for each"
@@ -70,7 +89,7 @@ def choose(choices: Sequence[Choice]) -> list[tuple[Device, cl.Device]]:
 
 
 def _machine() -> Machine:
-    """This machine with the devices that pyopencl lists here, or the one that stands in for it."""
+    """Return this machine with the devices that pyopencl lists here, or else its stand-in."""
     machine = load()
     return load_in_process() if machine.is_live else machine
 
@@ -84,60 +103,74 @@ def _named(machine: Machine, choice: Any) -> list[Selector]:
 
 def _assigned(machine: Machine) -> list[Selector]:
     """Return the devices that this worker has been given, by topomap or by TOPOMAP_DEVICE."""
-    named, state = split(os.environ.get("TOPOMAP_DEVICE", "")), read_state(os.environ)
+    in_variable = split(os.environ.get("TOPOMAP_DEVICE", ""))
+    state = read_state(os.environ)
     placement = current_placement()
-    own = _devices_of(machine, placement.devices) if placement else []
-    if placement and own and (placement != state.placement or not placement.pci):
-        return own  # The variable cannot name a thread's device, nor one without an address.
-    if named != [str(address) for address in (state.placement.pci if state.placement else ())]:
-        return list(named)  # The user has set it.
-    if own:
-        return own
-    # An enclosing placement may have devices. If it is a whole job's, its ranks take them in turn.
-    outer = (_devices_of(machine, enclosure.devices) for enclosure in state.enclosures)
-    devices, rank = next(filter(None, outer), []) or list(named), _local_rank()
-    return [devices[rank % len(devices)]] if devices and rank is not None else devices
+    placed = _devices_of(machine, placement.devices) if placement else []
+    if placement and placed and (placement != state.placement or not placement.pci):
+        return placed  # The variable cannot name a thread's device, nor one without an address.
+    exported = [str(address) for address in state.placement.pci] if state.placement else []
+    if in_variable != exported:
+        return list(in_variable)  # The user has set the variable.
+    if placed:
+        return placed
+    # An enclosure may have devices. If it is a whole job's, the job's ranks take them in turn.
+    enclosing = (_devices_of(machine, enclosure.devices) for enclosure in state.enclosures)
+    devices = next(filter(None, enclosing), []) or list(in_variable)
+    rank = _local_rank()
+    if devices and rank is not None:
+        return [_in_turn(devices, rank)]
+    return devices
 
 
 def _devices_of(machine: Machine, names: Sequence[str]) -> list[Selector]:
-    """A placement's devices, less any target that is only a place, such as numa:0 or a NIC."""
+    """Return a placement's devices, less targets that are only places, such as numa:0 or a NIC."""
     return [name for name in names if machine.device(name).kind not in ("region", "pci")]
 
 
 def _local_rank() -> int | None:
     """Return the rank that topomap has placed this worker by, or else its launcher's."""
-    enclosures = read_state(os.environ).enclosures if current_placement() else ()
-    if rank := next((enclosure.rank for enclosure in enclosures if enclosure.rank), None):
-        return rank[0]
-    me = read_rank(os.environ)
-    return me.rank if me else None
+    if current_placement():
+        for enclosure in read_state(os.environ).enclosures:
+            if enclosure.rank:
+                rank, _ = enclosure.rank
+                return rank
+    launched = read_rank(os.environ)
+    return launched.rank if launched else None
 
 
 def _every_device(machine: Machine) -> Sequence[Device]:
-    """`opencl:all`. A recording may have no answer from OpenCL, and still needs a stand-in."""
+    """Return the devices of `opencl:all`.
+
+    A recording may have no answer from OpenCL, and still needs a device to stand in for. Then
+    these are its visible devices, or else the machine as a whole.
+    """
     if machine.is_live:
         return machine.select("opencl:all")
     return opencl_all(machine) or machine.catalog.visible or machine.select("machine")
 
 
-def _turn_of(machine: Machine, rank: int) -> Device:
-    devices = _every_device(machine)
+def _in_turn(devices: Sequence[Selector], rank: int) -> Selector:
+    """Return the device that a rank gets when the ranks take the devices in turn."""
     return devices[rank % len(devices)]
 
 
-def _without_guessing(machine: Machine) -> Device:
+def _without_guessing(machine: Machine) -> Selector:
+    """Return the device of this process's rank, or else OpenCL's only device."""
     rank = _local_rank()
-    if rank is None and len(_every_device(machine)) != 1:
+    devices = _every_device(machine)
+    if rank is None and len(devices) != 1:
         raise SelectorError(f"name a device, or set TOPOMAP_DEVICE; OpenCL has {_offer(machine)}")
-    return _turn_of(machine, rank or 0)
+    return _in_turn(devices, rank or 0)
 
 
 def _handles(machine: Machine, choice: Selector) -> list[cl.Device]:
     """Return pyopencl's devices for one of topomap's, the one on the likeliest platform first."""
-    device, handles = machine.device(as_text(choice)), named_devices()
+    device = machine.device(as_text(choice))
+    handles = named_devices()
     if not machine.is_live:
         return [_stand_in_for(machine, device, list(handles.values()))]
-    if device.parent and not device.opencl:  # OpenCL may offer only the whole GPU
+    if device.parent and not device.opencl:  # OpenCL may offer only the whole GPU.
         device = machine.device(device.parent)
     names = [entry.name for entry in device.opencl]
     if not names:
@@ -145,24 +178,37 @@ def _handles(machine: Machine, choice: Selector) -> list[cl.Device]:
             f"no OpenCL driver offers {device.name}; OpenCL has {_offer(machine)}. "
             "To use only those, pin with devices='opencl:all'; `topomap doctor` may say why"
         )
-    if (exact := str(choice).strip().lower()) in names:
+    exact = str(choice).strip().lower()
+    if exact in names:
         return [handles[exact]]
+    preferred = _preferred_platform(machine)
+    offered = [handles[name] for name in names]
+    return sorted(offered, key=lambda handle: preferred not in handle.platform.name)
+
+
+def _preferred_platform(machine: Machine) -> str:
+    """Return the platform's name that topomap put in PYOPENCL_CTX, or else the main platform's."""
     main = main_platform(machine)
     exported = read_state(os.environ).exported.get(PYOPENCL_CTX, "").rpartition(":")[0]
-    preferred = exported or (main.name if main else "")
-    return sorted((handles[name] for name in names), key=lambda d: preferred not in d.platform.name)
+    return exported or (main.name if main else "")
 
 
-def _stand_in_for(machine: Machine, device: Device, hosts: Sequence[cl.Device]) -> cl.Device:
-    """Return a real device to use in place of a recorded one. They take turns, GPU by GPU."""
-    if not hosts:
+def _stand_in_for(machine: Machine, device: Device, real: Sequence[cl.Device]) -> cl.Device:
+    """Return one of this host's `real` devices, to use in place of a recorded device.
+
+    The devices of the host's first platform take turns, GPU by GPU.
+    """
+    if not real:
         raise SelectorError(f"this host has no OpenCL device to stand in for {device.name}")
-    real = [each for each in hosts if each.platform == hosts[0].platform]
+    candidates = [handle for handle in real if handle.platform == real[0].platform]
     visible = machine.catalog.visible
-    handle = real[visible.index(device) % len(real) if device in visible else 0]
+    position = visible.index(device) if device in visible else 0
+    handle = candidates[position % len(candidates)]
     note_stand_in(handle, device)
     return handle
 
 
 def _offer(machine: Machine) -> str:
-    return listing([f"{d.name} ({d.model})" for d in machine.devices if d.opencl], most=64)
+    """Return a phrase that lists the devices that OpenCL offers, for an error message."""
+    names = [f"{device.name} ({device.model})" for device in machine.devices if device.opencl]
+    return listing(names, most=64)

@@ -30,6 +30,7 @@ from topomap.compute.choice import Choice, choose
 from topomap.compute.errors import opencl_errors
 from topomap.compute.subdevices import SubDevice
 from topomap.discovery.locate import locate
+from topomap.discovery.machine import Machine
 from topomap.discovery.selectors.forms import split
 from topomap.environ.state import PLACEMENT
 from topomap.formats.files import read_file
@@ -52,6 +53,13 @@ class Workspace:
     this worker's, as for `cl_device`, but a process with no rank must choose among several.
     `pin=True` pins the process before the driver loads, until the block ends. `save_sources` is a
     folder that gets a copy of each source that is built.
+
+        with topomap.Workspace("gpu:0", pin=True) as space:
+            space.build("kernel void twice(global int *x) { x[get_global_id(0)] *= 2; }")
+            data = numpy.arange(8, dtype=numpy.int32)
+            buffer = space.buffer(data)
+            space.kernel("twice")(space.queue, data.shape, None, buffer)
+            pyopencl.enqueue_copy(space.queue, data, buffer)
     """
 
     devices: tuple[Device, ...]
@@ -66,11 +74,8 @@ class Workspace:
         pin: bool = False,
         save_sources: str | os.PathLike[str] | None = None,
     ) -> None:
-        is_one = is_selector(devices) or isinstance(devices, cl.Device | SubDevice | Integral)
-        given: Any = [devices] if is_one else devices
-        given = split(devices) if isinstance(devices, str) else given
-        choices = [d.cl_device if isinstance(d, SubDevice) else d for d in given or ()]
-        self._sources = save_sources
+        choices = _as_choices(devices)
+        self._source_folder = save_sources
         self._programs: list[cl.Program] = []
         self._buffers: weakref.WeakSet[cl.Buffer] = weakref.WeakSet()
         with contextlib.ExitStack() as stack, opencl_errors("open the devices"):
@@ -81,27 +86,48 @@ class Workspace:
             self._context: cl.Context | None = cl.Context(list(dict.fromkeys(self.cl_devices)))
             profiling = cl.command_queue_properties.PROFILING_ENABLE
             self.queues = tuple(
-                cl.CommandQueue(self._context, d, profiling) for d in self.cl_devices
+                cl.CommandQueue(self._context, device, profiling) for device in self.cl_devices
             )
             self._cleanup = stack.pop_all()
 
     @property
     def context(self) -> cl.Context:
+        """The `pyopencl.Context` of the devices. Raises OpenCLError once the workspace is closed.
+
+        For example:
+
+            queue = pyopencl.CommandQueue(space.context)
+        """
+        return self._require_open()
+
+    def _require_open(self) -> cl.Context:
+        """Return the context, or raise if the workspace is closed."""
         if self._context is None:
             raise OpenCLError("the workspace is closed")
         return self._context
 
     @property
     def queue(self) -> cl.CommandQueue:
-        """The first device's queue."""
-        _ = self.context
+        """The first device's `pyopencl.CommandQueue`.
+
+        For example:
+
+            pyopencl.enqueue_copy(space.queue, array, buffer)
+        """
+        self._require_open()
         return self.queues[0]
 
     def build(self, source: str, options: str | Sequence[str] = ()) -> cl.Program:
-        """Build a program. A failure raises BuildError, with the whole log."""
+        """Build a program and return it. A failure raises BuildError, with the whole log.
+
+        For example:
+
+            space.build("kernel void store(global int *x) { x[0] = N; }", "-DN=3")
+        """
         source = source.removeprefix("\ufeff")
-        if self._sources is not None:  # saved first, so that a failed source can be read too
-            folder = Path(self._sources)
+        # The source is saved first, so that one that fails to build can be read too.
+        if self._source_folder is not None:
+            folder = Path(self._source_folder)
             folder.mkdir(parents=True, exist_ok=True)
             data = source.encode()
             (folder / f"{hashlib.sha256(data).hexdigest()[:16]}.cl").write_bytes(data)
@@ -113,7 +139,12 @@ class Workspace:
     def build_file(
         self, path: str | os.PathLike[str], options: str | Sequence[str] = ()
     ) -> cl.Program:
-        """Build the program in a UTF-8 file. Its includes are looked for beside it."""
+        """Build the program in a UTF-8 file and return it. Includes are looked for beside the file.
+
+        For example:
+
+            space.build_file("kernels/blur.cl", ["-DRADIUS=2"])
+        """
         try:
             source = read_file(os.fspath(path), _SOURCE_LIMIT).decode()
         except UnicodeDecodeError:
@@ -125,14 +156,18 @@ class Workspace:
         return self.build(source, flags)
 
     def kernel(self, name: str) -> cl.Kernel:
-        """A new object for the kernel of that name, from the latest program that has one."""
-        _ = self.context
+        """Return a new `pyopencl.Kernel` of that name, from the latest program that has one.
+
+        For example:
+
+            space.kernel("twice")(space.queue, (8,), None, buffer)
+        """
+        self._require_open()
         known: list[str] = []
         with opencl_errors(f"get the kernel '{name}'"):
             for program in reversed(self._programs):
-                known += filter(
-                    None, str(program.get_info(cl.program_info.KERNEL_NAMES)).split(";")
-                )
+                names = str(program.get_info(cl.program_info.KERNEL_NAMES))
+                known += filter(None, names.split(";"))
                 if name in known:
                     return cl.Kernel(program, name)
         message = (
@@ -141,7 +176,13 @@ class Workspace:
         raise OpenCLError(message, cl.status_code.INVALID_KERNEL_NAME, "CL_INVALID_KERNEL_NAME")
 
     def buffer(self, content: int | numpy.typing.NDArray[Any]) -> cl.Buffer:
-        """A device buffer of that many bytes, or with a copy of that array in C order."""
+        """Return a device buffer of that many bytes, or with a copy of that array in C order.
+
+        For example:
+
+            inputs = space.buffer(numpy.arange(8, dtype=numpy.int32))
+            outputs = space.buffer(32)
+        """
         flags = cl.mem_flags
         with opencl_errors("allocate a buffer"):
             if isinstance(content, numpy.ndarray):
@@ -153,10 +194,15 @@ class Workspace:
         return buffer
 
     def fill(self, buffer: cl.Buffer, byte: int = 0, *, device: int = 0) -> None:
-        """Set every byte of a buffer, through the queue of the `device`th device, and wait."""
+        """Set every byte of a buffer, through the queue of the `device`th device, and wait.
+
+        For example:
+
+            space.fill(buffer, 0xFF)
+        """
         if not 0 <= byte <= 255 or byte != int(byte):
             raise ValueError(f"a byte is a whole number from 0 to 255, not {byte}")
-        _ = self.context
+        self._require_open()
         with opencl_errors("fill a buffer"):
             pattern = numpy.array([byte], numpy.uint8)
             cl.enqueue_fill_buffer(self.queues[device], buffer, pattern, 0, buffer.size).wait()
@@ -169,18 +215,18 @@ class Workspace:
         device: int = 0,
         near: Selector | None = None,
     ) -> numpy.typing.NDArray[Any]:
-        """A zeroed array on the NUMA node of the `device`th device, or of `near`.
+        """Return a zeroed numpy array on the NUMA node of the `device`th device, or of `near`.
 
-        A GPU's driver allocates it, so that it can lock its pages for fast copies. Its memory is
-        released with its last reference, so it is safe to read after the block.
+        A GPU's driver allocates the array, so that it can lock the pages for fast copies. The
+        memory is released with the array's last reference, so it is safe to read after the block.
+
+            batch = space.host_array((64, 1024), numpy.float32)
         """
-        _ = self.context
+        self._require_open()
         machine, notices = load_for_binding()
         nodes = nodes_for(machine, self.devices[device] if near in (None, "") else near, notices)
         dimensions, kind = array_form(shape, dtype)
-        hosts = {node.id for node in machine.numa_nodes if node.cpus}
-        is_anywhere = hosts == set(nodes) and (len(hosts) > 1 or len(machine.numa_nodes) == 1)
-        if is_anywhere or not machine.is_live:
+        if _is_anywhere(machine, nodes) or not machine.is_live:
             nodes = ()
         # A CPU's driver would only call malloc, and OpenCL has no empty buffers.
         if (self.devices[device].kind == "cpu" and nodes) or 0 in dimensions:
@@ -195,6 +241,7 @@ class Workspace:
     def _mapped(
         self, shape: tuple[int, ...], dtype: numpy.dtype[Any], device: int
     ) -> numpy.typing.NDArray[Any]:
+        """Return a zeroed array in host memory that the driver has allocated and mapped."""
         access: Any = cl.map_flags.READ | cl.map_flags.WRITE
         with opencl_errors("allocate page-locked memory"):
             size = math.prod(shape) * dtype.itemsize
@@ -204,29 +251,62 @@ class Workspace:
         return cast("numpy.typing.NDArray[Any]", array)
 
     def close(self) -> None:
-        """Finish the queues, release the buffers and programs, and undo the pin."""
+        """Finish the queues, release the buffers and programs, and undo the pin.
+
+        The end of a `with` block does this. Without one:
+
+            space = topomap.Workspace("gpu:0")
+            space.close()
+        """
         with self._cleanup, opencl_errors("finish the queues"):
             try:
                 for queue in self.queues:
                     queue.finish()
             finally:
                 for buffer in list(self._buffers):
-                    with contextlib.suppress(cl.Error):  # the caller has released it already
+                    with contextlib.suppress(cl.Error):  # The caller has released it already.
                         buffer.release()
                 self._buffers.clear()
-                self._programs, self.queues, self._context = [], (), None
+                self._programs = []
+                self.queues = ()
+                self._context = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        # A queue that fails to finish must not hide the exception that ended the block.
-        with contextlib.suppress(*([OpenCLError] if kind else [])):
+        try:
             self.close()
+        except OpenCLError:
+            # A queue that fails to finish must not hide the exception that ended the block.
+            if kind is None:
+                raise
+
+
+def _as_choices(devices: Any) -> list[Choice]:
+    """Return the `devices` argument of `Workspace` as a list, with sub-devices as pyopencl's."""
+    if isinstance(devices, str):
+        return list(split(devices))
+    if is_selector(devices) or isinstance(devices, cl.Device | SubDevice | Integral):
+        devices = [devices]
+    return [
+        device.cl_device if isinstance(device, SubDevice) else device for device in devices or ()
+    ]
+
+
+def _is_anywhere(machine: Machine, nodes: Sequence[int]) -> bool:
+    """Return whether `nodes` leave nothing to choose, so that memory need not be placed.
+
+    They are then all the nodes with CPUs. But where a single such node has nodes without CPUs
+    beside it, naming that node is still a choice.
+    """
+    with_cpus = {node.id for node in machine.numa_nodes if node.cpus}
+    return with_cpus == set(nodes) and (len(with_cpus) > 1 or len(machine.numa_nodes) == 1)
 
 
 @contextlib.contextmanager
 def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
+    """Pin the process near the chosen devices, or else near this worker's, until the block ends."""
     targets: list[Any] = [
         locate(choice) if isinstance(choice, cl.Device) else choice for choice in choices
     ]
@@ -234,13 +314,15 @@ def _pinned_near(choices: Sequence[Choice]) -> Iterator[Placement]:
     if not targets and PLACEMENT not in os.environ:
         targets = list(split(inherited))
     if len(targets) > 1:
-        selectors = selectors_for(load_for_binding()[0], targets)
+        machine, _ = load_for_binding()
+        selectors = selectors_for(machine, targets)
         block = pinned(devices=selectors, gpus_per_worker=len(selectors))
     else:
         block = pinned(*targets)
     with block as placement:
-        if not choices and not inherited and len(split(os.environ.get("TOPOMAP_DEVICE", ""))) > 1:
-            raise SelectorError(f"name a device: {listing(placement.devices, 64)} are visible")
-        if inherited and not choices:
-            os.environ["TOPOMAP_DEVICE"] = inherited
+        if not choices:
+            if inherited:  # The pin has rewritten the variable, from which the devices are chosen.
+                os.environ["TOPOMAP_DEVICE"] = inherited
+            elif len(split(os.environ.get("TOPOMAP_DEVICE", ""))) > 1:
+                raise SelectorError(f"name a device: {listing(placement.devices, 64)} are visible")
         yield placement
