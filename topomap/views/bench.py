@@ -16,6 +16,7 @@ _UNITS = (
 
 
 def suggestion(results: Sequence[Result]) -> str | None:
+    """Return an override file for the devices whose unknown node the timings have revealed."""
     nodes = {
         result.device.pci: result.fastest_node
         for result in results
@@ -25,6 +26,8 @@ def suggestion(results: Sequence[Result]) -> str | None:
 
 
 def bench_document(results: Sequence[Result], size: int) -> Document:
+    """Return the results as JSON data. `size` is the bytes of each copy."""
+
     def summary(values: Sequence[float]) -> Document:
         return {"median": statistics.median(values), "min": min(values), "max": max(values)}
 
@@ -49,13 +52,16 @@ def bench_document(results: Sequence[Result], size: int) -> Document:
 
 
 def bench_text(results: Sequence[Result]) -> str:
+    """Return a table and a conclusion for each device, followed by any suggested override."""
+
     def cell(values: Sequence[float]) -> str:
         return f"{statistics.median(values):.1f} ±{(max(values) - min(values)) / 2:.1f}"
 
     parts = []
     for result in results:
         rows = [
-            (node, *(cell(rounds[m]) for m in METRICS)) for node, rounds in result.samples.items()
+            (node, *(cell(rounds[metric]) for metric in METRICS))
+            for node, rounds in result.samples.items()
         ]
         title = bold(f"{result.device.name}  {result.device.model or ''}")
         parts.append("\n".join((title, table(_HEADER, rows), wrap(_conclusion(result)))))
@@ -66,7 +72,9 @@ def bench_text(results: Sequence[Result]) -> str:
 
 
 def _conclusion(result: Result) -> str:
-    node, claim = result.fastest_node, numbers(result.device.numa_nodes)
+    """Return the verdict in words, after how much of its link's bandwidth the device reached."""
+    node = result.fastest_node
+    claim = numbers(result.device.numa_nodes)
     text = {
         "one-node": "There is one NUMA node, so every CPU is equally near.",
         "agrees": f"Node {node} is fastest, as the topology says.",

@@ -1,4 +1,4 @@
-"""The JSON form of machines, devices and processes."""
+"""The JSON form of machines and devices."""
 
 from __future__ import annotations
 
@@ -15,10 +15,12 @@ Document = dict[str, object]
 
 
 def text(value: object) -> str | None:
+    """Return a value as text, but leave None as it is."""
     return None if value is None else str(value)
 
 
 def locality_document(device: Device) -> Document:
+    """Return the keys that say where a device is, which several commands share."""
     return {
         "pci": text(device.pci),
         "numa_nodes": device.numa_nodes,
@@ -32,30 +34,32 @@ def devices_document(
     nics: Sequence[Sequence[str]],
     holders: Mapping[PciAddress, GpuHolder],
 ) -> Document:
+    """Return what `devices --json` prints. `nics` has the names of each device's NICs."""
+    entries = []
+    for device, its_nics in zip(devices, nics, strict=True):
+        holder = holders.get(device.pci) if device.pci else None
+        entries.append(_device(device, its_nics, holder))
+    return {"devices": entries}
+
+
+def _device(device: Device, nics: Sequence[str], holder: GpuHolder | None) -> Document:
     return {
-        "devices": [
-            {
-                "name": device.name,
-                "kind": device.kind,
-                "model": device.model,
-                "uuid": device.uuid,
-                "parent": device.parent,
-                "aliases": device.aliases,
-                "visible": device.visible,
-                "withheld": device.withheld,
-                "opencl": [
-                    entry._asdict() | {"candidates": [str(a) for a in entry.candidates]}
-                    for entry in device.opencl
-                ],
-                **locality_document(device),
-                "nic": own[0] if own else None,
-                "nics": own,
-                "held_by": holders[device.pci]._asdict()
-                if device.pci and device.pci in holders
-                else None,
-            }
-            for device, own in zip(devices, nics, strict=True)
-        ]
+        "name": device.name,
+        "kind": device.kind,
+        "model": device.model,
+        "uuid": device.uuid,
+        "parent": device.parent,
+        "aliases": device.aliases,
+        "visible": device.visible,
+        "withheld": device.withheld,
+        "opencl": [
+            entry._asdict() | {"candidates": [str(address) for address in entry.candidates]}
+            for entry in device.opencl
+        ],
+        **locality_document(device),
+        "nic": nics[0] if nics else None,
+        "nics": nics,
+        "held_by": holder._asdict() if holder else None,
     }
 
 
@@ -65,6 +69,7 @@ def _link(link: Link) -> Document:
 
 
 def machine_document(machine: Machine) -> Document:
+    """Return what `show --json` prints."""
     names: dict[object, list[str]] = {}
     for entry in machine.hardware.kernel_names:
         names.setdefault(entry.address, []).append(entry.name)

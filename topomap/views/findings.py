@@ -15,42 +15,58 @@ _LINE_LIMIT = 140
 def text(
     machine: Machine, findings: Sequence[Finding], unchecked: Sequence[Unchecked], verbose: bool
 ) -> str:
-    blocks = [
-        "\n".join(
-            (
-                bold(f"{f.severity}: {f.code}"),
-                wrap(f.evidence, "  ", "  "),
-                wrap(f.fix, "  fix: ", " " * 7),
-            )
-        )
-        for f in findings
-    ]
-    reasons: dict[str, list[str]] = {}
+    """Return a paragraph for each finding, and a last one that says what was not checked."""
+    paragraphs = [_paragraph(finding) for finding in findings]
+    if closing := _closing_lines(machine, findings, unchecked, verbose):
+        paragraphs.append("\n".join(wrap(sentence, rest="  ") for sentence in closing))
+    return "\n\n".join(paragraphs)
+
+
+def _paragraph(finding: Finding) -> str:
+    heading = bold(f"{finding.severity}: {finding.code}")
+    evidence = wrap(finding.evidence, first="  ", rest="  ")
+    fix = wrap(finding.fix, first="  fix: ", rest="       ")
+    return f"{heading}\n{evidence}\n{fix}"
+
+
+def _closing_lines(
+    machine: Machine, findings: Sequence[Finding], unchecked: Sequence[Unchecked], verbose: bool
+) -> list[str]:
+    """Return a line if the machine is healthy, and one for each reason for skipping checks."""
+    codes_by_reason: dict[str, list[str]] = {}
     for code, reason in unchecked:
-        reasons.setdefault(reason, []).append(code)
-    sizes = counted(len(machine.gpus), "GPU"), counted(len(machine.numa_nodes), "NUMA node")
-    last = []
-    if is_healthy(findings):
-        last.append(f"No problem found ({', '.join(sizes)}).")
-    if last and list(reasons) == [NOT_RECORDED] and not verbose:
-        last[0] += f" Not checked: {listing(sorted(reasons.pop(NOT_RECORDED)), 1)}."
-    last += [f"Not checked: {', '.join(codes)} ({why})." for why, codes in reasons.items()]
-    return "\n\n".join(filter(None, (*blocks, "\n".join(wrap(s, rest="  ") for s in last))))
+        codes_by_reason.setdefault(reason, []).append(code)
+    lines = [f"Not checked: {', '.join(codes)} ({why})." for why, codes in codes_by_reason.items()]
+    if not is_healthy(findings):
+        return lines
+    gpus = counted(len(machine.gpus), "GPU")
+    nodes = counted(len(machine.numa_nodes), "NUMA node")
+    verdict = f"No problem found ({gpus}, {nodes})."
+    if list(codes_by_reason) == [NOT_RECORDED] and not verbose:
+        return [f"{verdict} Not checked: {listing(sorted(codes_by_reason[NOT_RECORDED]), 1)}."]
+    return [verdict, *lines]
 
 
 def line(findings: Sequence[Finding]) -> str:
-    """The worst finding. It has no quotes, since NHC passes a drain reason through `eval`."""
-    if not (problems := [finding for finding in findings if finding.severity != "info"]):
+    """Return the worst finding as one short line.
+
+    The line has no quotes, since NHC passes a drain reason through `eval`.
+    """
+    problems = [finding for finding in findings if finding.severity != "info"]
+    if not problems:
         return "no problem found"
-    worst, more = problems[0], f" (+{len(problems) - 1} more)" * (len(problems) > 1)
+    worst = problems[0]
+    more = f" (+{len(problems) - 1} more)" if len(problems) > 1 else ""
     evidence = re.sub(r"""['"`$\\]""", "", printable(worst.evidence.partition("; it affects")[0]))
-    short = textwrap.shorten(evidence, _LINE_LIMIT - len(worst.code + more) - 20, placeholder="...")
+    room = _LINE_LIMIT - len(worst.code + more) - 20  # That leaves enough for an address.
+    short = textwrap.shorten(evidence, room, placeholder="...")
     has_address = re.search(r"[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]", short)
     where = f" at {worst.cards[0].address}" if worst.cards and not has_address else ""
     return f"{worst.code}{where}: {short}{more}"
 
 
 def document(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> dict[str, object]:
+    """Return the report as JSON data."""
     return {
         "healthy": is_healthy(findings),
         "findings": [
@@ -64,5 +80,5 @@ def document(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> dic
             }
             for finding in findings
         ],
-        "unchecked": [each._asdict() for each in unchecked],
+        "unchecked": [check._asdict() for check in unchecked],
     }

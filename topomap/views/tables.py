@@ -6,7 +6,8 @@ from topomap.model.device import Device
 from topomap.placement.values import Placement
 from topomap.views.text import numbers, table
 
-_SOURCES = {  # of an OpenCL device's PCI address
+# The ways in which an OpenCL device's PCI address can have been found.
+_SOURCES = {
     "khr": "cl_khr_pci_bus_info",
     "amd": "cl_amd_device_attribute_query",
     "nv": "cl_nv_device_attribute_query",
@@ -20,34 +21,48 @@ _SOURCES = {  # of an OpenCL device's PCI address
 def devices_table(
     devices: Sequence[Device], nics: Sequence[Sequence[str]], platforms: Mapping[str, str]
 ) -> str:
-    """`platforms` has the name of each OpenCL device's platform."""
-    rows: list[Sequence[object] | str] = []
-    heading = None
+    """Return the table of `devices`, with a heading above each run of devices that are alike.
+
+    `nics` has the names of each device's NICs, and `platforms` each OpenCL device's platform.
+    """
     partitions: dict[str | None, list[Device]] = {}
     for device in devices:
         partitions.setdefault(device.parent, []).append(device)
-    for device, own in zip(devices, nics, strict=True):
-        parts = [device, *partitions.get(device.name, ())]
-        own_heading = [_model_line(device), *_opencl_lines(parts, platforms)]
-        if not device.parent and heading != own_heading:
-            rows += (heading := own_heading)
-        names = [name for name in device.aliases if not name.startswith("renderD")]
-        if not device.visible:
-            names.insert(0, "(withheld)" if device.withheld else "(hidden)")
-        known = device.locality != "unknown"
-        place = (
-            (numbers(device.numa_nodes), device.cpus or "offline") if known else ("?", "unknown")
-        )
-        rows.append((device.name, " ".join(names) or "-", device.pci or "-", *place, _nics(own)))
+    rows: list[Sequence[object] | str] = []
+    last_heading = None
+    for device, its_nics in zip(devices, nics, strict=True):
+        if not device.parent:
+            parts = [device, *partitions.get(device.name, ())]
+            heading = [_model_line(device), *_opencl_lines(parts, platforms)]
+            if heading != last_heading:
+                rows += heading
+                last_heading = heading
+        rows.append(_device_row(device, its_nics))
     return table(("DEVICE", "ALSO", "PCI", "NODE", "NEARBY CPUS", "NIC"), rows)
 
 
+def _device_row(device: Device, nics: Sequence[str]) -> Sequence[object]:
+    names = [name for name in device.aliases if not name.startswith("renderD")]
+    if not device.visible:
+        names.insert(0, "(withheld)" if device.withheld else "(hidden)")
+    if device.locality == "unknown":
+        nodes = "?"
+        cpus = "unknown"
+    else:
+        nodes = numbers(device.numa_nodes)
+        cpus = str(device.cpus or "offline")
+    return (device.name, " ".join(names) or "-", device.pci or "-", nodes, cpus, _nics(nics))
+
+
 def _nics(names: Sequence[str]) -> str:
-    return ",".join(names) or "-" if len(names) <= 2 else f"{names[0]} +{len(names) - 1}"
+    """Return up to two NICs in full, and of more only the first and a count."""
+    if len(names) > 2:
+        return f"{names[0]} +{len(names) - 1}"
+    return ",".join(names) or "-"
 
 
 def _opencl_lines(parts: Sequence[Device], platforms: Mapping[str, str]) -> list[str]:
-    """Say which platforms offer a device or its partitions, and how they placed it."""
+    """Return a line on the platforms that offer a device or its partitions, if there are any."""
     entries = [entry for part in parts for entry in part.opencl]
     if not entries:
         return []
@@ -64,21 +79,25 @@ def _model_line(device: Device) -> str:
         notes.append("address ambiguous")
     if device.locality == "override":
         notes.append("locality from an override")
-    return f"# {device.model or 'Unknown model'}" + (f" ({'; '.join(notes)})" if notes else "")
+    line = f"# {device.model or 'Unknown model'}"
+    if notes:
+        line += f" ({'; '.join(notes)})"
+    return line
 
 
 def plan_table(placements: Iterable[Placement]) -> str:
+    """Return the table of `plan`, with a row for each worker."""
     rows = [
         (
-            p.rank,
-            ",".join(p.devices) or "-",
-            p.cpus,
-            p.threads,
-            numbers(p.memory_nodes),
-            _nics(p.nics),
-            p.fit,
-            p.reason,
+            worker.rank,
+            ",".join(worker.devices) or "-",
+            worker.cpus,
+            worker.threads,
+            numbers(worker.memory_nodes),
+            _nics(worker.nics),
+            worker.fit,
+            worker.reason,
         )
-        for p in placements
+        for worker in placements
     ]
     return table(("RANK", "GPU", "CPUS", "THREADS", "MEM", "NIC", "FIT", "REASON"), rows)

@@ -3,6 +3,7 @@
 These columns are not rich's: importing it takes longer than most commands do.
 """
 
+import itertools
 import os
 import shutil
 import sys
@@ -12,12 +13,17 @@ from collections.abc import Iterable, Sequence
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import printable
 
+_GAP = "  "  # Between the columns of a table.
+_NARROWEST_WRAPPED = 15  # A column is not narrowed below this, to fit the terminal.
+
 
 def width() -> int:
+    """Return the terminal's width, but at least 40."""
     return max(shutil.get_terminal_size().columns, 40)
 
 
 def has_colour() -> bool:
+    """Return whether the output goes to a terminal on which colour is possible and wanted."""
     return (
         sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
     )
@@ -28,6 +34,7 @@ def bold(text: str) -> str:
 
 
 def wrap(text: str, first: str = "", rest: str = "") -> str:
+    """Return text wrapped to the terminal. `first` begins its first line, and `rest` the others."""
     lines = textwrap.wrap(
         printable(text), width(), initial_indent=first, subsequent_indent=rest,
         break_on_hyphens=False, break_long_words=False,
@@ -36,46 +43,67 @@ def wrap(text: str, first: str = "", rest: str = "") -> str:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object] | str]) -> str:
-    """A row that is a string spans the table. Long cells wrap, after a space or a comma."""
+    """Return rows in aligned columns, under a bold header.
+
+    A row that is a string spans the table. Long cells wrap, after a space or a comma.
+    """
     body = [row if isinstance(row, str) else [printable(str(c)) for c in row] for row in rows]
-    columns = list(zip(header, *(row for row in body if not isinstance(row, str)), strict=True))
-    widths = [max(map(len, column)) for column in columns]
-    least = [
-        max(len(piece.strip()) for cell in column for piece in _pieces(cell)) for column in columns
-    ]
-    for _ in range(sum(widths) + 2 * (len(widths) - 1) - width()):
-        slack = [i for i, size in enumerate(widths) if size > max(least[i], 15)]
-        if slack:
-            widths[max(slack, key=widths.__getitem__)] -= 1
-    lines = [bold(line) for line in _lines(header, widths)]
+    widths = _column_widths([header, *(row for row in body if not isinstance(row, str))])
+    lines = [bold(line) for line in _row_lines(header, widths)]
     for row in body:
-        lines += [wrap(row, rest="  ")] if isinstance(row, str) else _lines(row, widths)
+        if isinstance(row, str):
+            lines.append(wrap(row, rest="  "))
+        else:
+            lines += _row_lines(row, widths)
     return "\n".join(lines)
 
 
+def _column_widths(rows: Sequence[Sequence[str]]) -> list[int]:
+    """Return each column's width. The widest give way until the table fits the terminal."""
+    columns = list(zip(*rows, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    least = []
+    for column in columns:
+        longest_piece = max(len(piece.strip()) for cell in column for piece in _pieces(cell))
+        least.append(max(longest_piece, _NARROWEST_WRAPPED))
+    excess = sum(widths) + len(_GAP) * (len(widths) - 1) - width()
+    for _ in range(excess):
+        can_shrink = [index for index in range(len(widths)) if widths[index] > least[index]]
+        if not can_shrink:
+            break
+        widest = max(can_shrink, key=lambda index: widths[index])
+        widths[widest] -= 1
+    return widths
+
+
 def _pieces(cell: str) -> list[str]:
+    """Split a cell after each space and comma, which is where it may wrap."""
     return cell.replace(",", ",\0").replace(" ", " \0").split("\0")
 
 
-def _lines(row: Sequence[str], widths: Sequence[int]) -> list[str]:
-    cells = []
-    for cell, size in zip(row, widths, strict=True):
-        cells.append(lines := [""])
-        for piece in _pieces(cell):
-            if lines[-1] and len(lines[-1] + piece.rstrip()) > size:
-                lines.append("")
-            lines[-1] += piece
-    return [
-        "  ".join(
-            (c[n].strip() if n < len(c) else "").ljust(w)
-            for c, w in zip(cells, widths, strict=True)
-        ).rstrip()
-        for n in range(max(map(len, cells)))
-    ]
+def _cell_lines(cell: str, room: int) -> list[str]:
+    """Return a cell wrapped to the width of its column."""
+    lines = [""]
+    for piece in _pieces(cell):
+        if lines[-1] and len(lines[-1] + piece.rstrip()) > room:
+            lines.append("")
+        lines[-1] += piece
+    return [line.strip() for line in lines]
+
+
+def _row_lines(row: Sequence[str], widths: Sequence[int]) -> list[str]:
+    """Return the lines of one row: as many as its tallest cell needs."""
+    cells = [_cell_lines(cell, room) for cell, room in zip(row, widths, strict=True)]
+    lines = []
+    for texts in itertools.zip_longest(*cells, fillvalue=""):
+        padded = [text.ljust(room) for text, room in zip(texts, widths, strict=True)]
+        lines.append(_GAP.join(padded).rstrip())
+    return lines
 
 
 def size(count: int | None) -> str:
-    """
+    """Return a count of bytes in the largest binary unit that fits.
+
     >>> size(48 << 10), size(1536 << 20), size(None)
     ('48 KiB', '1.5 GiB', '?')
     """
@@ -88,8 +116,10 @@ def size(count: int | None) -> str:
 
 
 def numbers(values: Iterable[int], none: str = "-") -> str:
+    """Return numbers as ranges, such as "0-2,4", or `none` if there are no numbers."""
     return str(CpuSet(values)) or none
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, such as "1 core" or "2 cores"."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -12,8 +12,9 @@ GAP = 6
 LINE = "#8893a5"
 # With a fixed pitch, the width of a line is known whichever of these the viewer has.
 FONT = "'DejaVu Sans Mono', Menlo, Consolas, 'Liberation Mono', monospace"
-_PITCH = 0.61
-_INK, _FAINT = "#1c2330", "#2f3848"
+_PITCH = 0.61  # The width of a character, as a fraction of the font's size.
+_INK = "#1c2330"
+_FAINT = "#2f3848"
 _MOST_LINES = 3
 
 
@@ -29,22 +30,25 @@ def rect(
     parent: Element,
     x: float,
     y: float,
-    w: float,
-    h: float,
+    width: float,
+    height: float,
     fill: str,
     stroke: str = "none",
-    r: int = 4,
+    radius: int = 4,
 ) -> None:
-    box = {"x": x, "y": y, "width": w, "height": h, "rx": r}
-    SubElement(parent, "rect", {k: f"{v:g}" for k, v in box.items()}, fill=fill, stroke=stroke)
+    """Draw a rectangle, with corners rounded to `radius`."""
+    box = {"x": x, "y": y, "width": width, "height": height, "rx": radius}
+    attributes = {name: f"{value:g}" for name, value in box.items()}
+    SubElement(parent, "rect", attributes, fill=fill, stroke=stroke)
 
 
 def stroke(parent: Element, path: str, width: int = 1) -> None:
+    """Draw a line along an SVG path."""
     SubElement(parent, "path", {"stroke-width": str(width)}, d=path, fill="none", stroke=LINE)
 
 
 def text_width(text: str, px: int) -> float:
-    """A character that may come from another font counts twice."""
+    """Return the width of a line. A character that may come from another font counts twice."""
     return px * _PITCH * (len(text) + len(re.findall("[^ -~·…]", text)))
 
 
@@ -60,10 +64,15 @@ def centred(parent: Element, x: float, y: float, text: str, px: int, bold: bool 
 
 
 def _wrapped(text: str, room: float, px: int) -> list[str]:
-    """Break after a space, a comma or "..", or anywhere in a word that is too long for a line."""
+    """Return text in lines that fit `room`.
+
+    A line breaks after a space, a comma or "..", or anywhere in a word that is too long for a line.
+    """
     lines = [""]
     for word in re.split(r"(?<=[ ,])|(?<=\.\.)", text):
-        for piece in [word] if text_width(word.rstrip(), px) <= room else word:
+        fits_a_line = text_width(word.rstrip(), px) <= room
+        pieces = [word] if fits_a_line else list(word)
+        for piece in pieces:
             if lines[-1] and text_width((lines[-1] + piece).rstrip(), px) > room:
                 if len(lines) == _MOST_LINES:
                     return [*lines[:-1], f"{lines[-1][:-1]}…"]
@@ -73,7 +82,7 @@ def _wrapped(text: str, room: float, px: int) -> list[str]:
 
 
 def label(text: str, room: float, px: int = 10, *, bold: bool = False) -> Block:
-    """Text no wider than `room`. What does not fit on three lines is cut."""
+    """Return a block of text no wider than `room`. What does not fit on three lines is cut."""
     group = Element("g")
     lines = [line.strip() for line in _wrapped(printable(text), room, px) if line.strip()]
     for number, line in enumerate(lines):
@@ -83,6 +92,7 @@ def label(text: str, room: float, px: int = 10, *, bold: bool = False) -> Block:
 
 
 def new_group(*tooltip: str) -> Element:
+    """Return an empty group, with a tooltip of these lines. Empty lines are left out."""
     group = Element("g")
     if tooltip:
         SubElement(group, "title").text = "\n".join(map(printable, filter(None, tooltip)))
@@ -93,44 +103,55 @@ def flow(blocks: Iterable[Block], room: float, gap: float = GAP) -> Block:
     """Lay blocks out left to right, in as many rows as they need. Empty ones are left out."""
     group = Element("g")
     x = y = widest = bottom = 0.0
-    for block in (block for block in blocks if block.height):
+    for block in blocks:
+        if not block.height:
+            continue
         if x and x + block.width > room:
-            x, y = 0, bottom + gap
+            x = 0
+            y = bottom + gap
         put(group, block, x, y)
-        widest, bottom = max(widest, x + block.width), max(bottom, y + block.height)
+        widest = max(widest, x + block.width)
+        bottom = max(bottom, y + block.height)
         x += block.width + gap
     return Block(group, widest, bottom)
 
 
 def evenly(count: int, most: float) -> int:
-    """How many to put in a row, so that the last row is not left nearly empty.
+    """Return how many of `count` things to put in a row, so that the last is not nearly empty.
+
+    A row has room for `most`.
 
     >>> evenly(4, 3), evenly(64, 25)
     (2, 22)
     """
-    return math.ceil(count / math.ceil(count / int(most)))
+    rows = math.ceil(count / int(most))
+    return math.ceil(count / rows)
 
 
 def stack(blocks: Iterable[Block], gap: float = 0) -> Block:
+    """Lay blocks out from top to bottom."""
     return flow(blocks, 0, gap)
 
 
 def put(parent: Element, block: Block, x: float, y: float) -> None:
+    """Add a block to an element, with its top left corner at a point."""
     if x or y:
         block.group.set("transform", f"translate({x:g},{y:g})")
     parent.append(block.group)
 
 
 def boxed(inner: Block, fill: str, *tooltip: str, least: float = 0, pad: float = GAP) -> Block:
+    """Return a block inside a filled box, which is at least `least` wide."""
     group = new_group(*tooltip)
-    width, height = max(inner.width + 2 * pad, least), inner.height + 2 * pad
+    width = max(inner.width + 2 * pad, least)
+    height = inner.height + 2 * pad
     rect(group, 0, 0, width, height, fill, LINE)
     put(group, inner, pad, pad)
     return Block(group, width, height)
 
 
 def keyed(fill: str, text: str, room: float) -> Block:
-    """An entry of a legend."""
+    """Return an entry of a legend: a swatch of a colour, and what that colour means."""
     swatch = Element("g")
-    rect(swatch, 0, 1, 12, 12, fill, LINE, 2)
+    rect(swatch, 0, 1, 12, 12, fill, LINE, radius=2)
     return flow([Block(swatch, 12, 13), label(text, room - 20, 11)], room)

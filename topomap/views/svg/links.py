@@ -24,18 +24,19 @@ from topomap.views.svg.drawing import (
 )
 from topomap.views.text import counted
 
-_ROW = 17
+_ROW = 17  # The height of a row of the matrix.
 
 
 class _Grade(NamedTuple):
-    """A sort of link. What is not known is 0."""
+    """A sort of link. A figure that is not known is 0."""
 
-    bandwidth: int
+    bandwidth: int  # In MB/s, each way.
     width: int
     kind: str
 
     @property
     def mark(self) -> str:
+        """The short text that stands for this sort in the matrix."""
         if self.bandwidth:
             return f"{self.bandwidth / 1000:.0f}"
         return f"x{self.width}" if self.width else "+"
@@ -47,49 +48,59 @@ class _Grade(NamedTuple):
 
 
 def links_panel(machine: Machine, room: float) -> list[Block]:
+    """Return the panel of the GPUs' direct links, or nothing if there are not two GPUs."""
     names = [gpu.name for gpu in machine.gpus]
-    row_of = {gpu.pci: row for row, gpu in enumerate(machine.gpus)}
-    pairs: dict[tuple[int, int], _Grade] = {}
-    for link in machine.inventory.peer_links:
-        if len(rows := [row_of[end] for end in link.ends if end in row_of]) == 2:
-            pairs[min(rows), max(rows)] = _Grade(link.bandwidth or 0, link.width or 0, link.kind)
+    if len(names) < 2:
+        return []
+    pairs = _linked_pairs(machine)
     if not pairs:
-        return [label("GPU links: no NVLink or xGMI is known", room, 11)] if names[1:] else []
-    grades, inner = sorted(set(pairs.values())), room - 2 * GAP
-    fills = {grade: link_colour(n / len(grades)) for n, grade in enumerate(grades, 1)}
+        return [label("GPU links: no NVLink or xGMI is known", room, 11)]
+    inner = room - 2 * GAP
+    grades = sorted(set(pairs.values()))
+    fills = {grade: link_colour(step / len(grades)) for step, grade in enumerate(grades, 1)}
     linked = {names[row] for pair in pairs for row in pair}
-    if len(grades) == 1 and len(pairs) == math.comb(len(linked), 2):
+    all_linked_alike = len(grades) == 1 and len(pairs) == math.comb(len(linked), 2)
+    if all_linked_alike:
         body = keyed(fills[grades[0]], f"every pair of {gpu_list(linked)}: {grades[0]}", inner)
     else:
-        keys = [keyed(fills[grade], f"{grade.mark}: {grade}", inner) for grade in grades[::-1]]
+        keys = [keyed(fills[grade], f"{grade.mark}: {grade}", inner) for grade in reversed(grades)]
         if len(pairs) < math.comb(len(names), 2):
             keys.append(keyed(WHITE, "no direct link known", inner))
         body = flow([_matrix(names, pairs, fills), stack(keys, GAP)], inner, 3 * GAP)
-    title = label(
-        "GPU links, at their nominal speed" if grades[-1].bandwidth else "GPU links",
-        inner,
-        13,
-        bold=True,
-    )
-    return [boxed(stack([title, body], GAP), NODE, "GPU links")]
+    title = "GPU links, at their nominal speed" if grades[-1].bandwidth else "GPU links"
+    heading = label(title, inner, 13, bold=True)
+    return [boxed(stack([heading, body], GAP), NODE, "GPU links")]
+
+
+def _linked_pairs(machine: Machine) -> dict[tuple[int, int], _Grade]:
+    """Return the link between each two linked GPUs, by their numbers with the lower first."""
+    number_of = {gpu.pci: number for number, gpu in enumerate(machine.gpus)}
+    pairs = {}
+    for link in machine.inventory.peer_links:
+        gpus = [number_of[end] for end in link.ends if end in number_of]
+        if len(gpus) == 2:
+            pairs[min(gpus), max(gpus)] = _Grade(link.bandwidth or 0, link.width or 0, link.kind)
+    return pairs
 
 
 def _matrix(
     names: list[str], pairs: dict[tuple[int, int], _Grade], fills: dict[_Grade, str]
 ) -> Block:
+    """Return a grid with a row and a column for each GPU, and a coloured square for each link."""
     heads = [name.removeprefix("gpu:") for name in names]
     cell = max(text_width(text, 10) for text in (*heads, *(grade.mark for grade in fills))) + 10
     left = max(text_width(name, 10) for name in names) + GAP
     group = new_group()
     for row, name in enumerate(names):
+        top = (row + 1) * _ROW
         centred(group, left + (row + 0.5) * cell, _ROW / 2, heads[row], 10)
-        put(group, label(name, left), 0, (row + 1) * _ROW + 2)
-        rect(group, left, (row + 1) * _ROW, len(names) * cell, _ROW, WHITE, LINE, 0)
-        rect(group, left + row * cell, (row + 1) * _ROW, cell, _ROW, GREYED, LINE, 0)
-    for pair, grade in sorted(pairs.items()):
-        for row, column in (pair, pair[::-1]):
+        put(group, label(name, left), 0, top + 2)
+        rect(group, left, top, len(names) * cell, _ROW, WHITE, LINE, radius=0)
+        rect(group, left + row * cell, top, cell, _ROW, GREYED, LINE, radius=0)
+    for (first, second), grade in sorted(pairs.items()):
+        for row, column in ((first, second), (second, first)):
             square = new_group(f"link {names[row]} to {names[column]}: {grade}")
-            rect(square, 0, 0, cell, _ROW, fills[grade], LINE, 0)
+            rect(square, 0, 0, cell, _ROW, fills[grade], LINE, radius=0)
             centred(square, cell / 2, _ROW / 2, grade.mark, 10)
             put(group, Block(square, cell, _ROW), left + column * cell, (row + 1) * _ROW)
     return Block(group, left + len(names) * cell, (len(names) + 1) * _ROW)
