@@ -9,27 +9,41 @@ from pathlib import Path
 from topomap.discovery.load import from_source
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import open_tree
+from topomap.formats.files import write_file
 from topomap.model.arguments import plain
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.tree import MemoryTree
 from topomap.testing.devices import add_devices
-from topomap.testing.drivers import MAKES, Layout
+from topomap.testing.drivers import MAKES, DeviceOptions
 from topomap.testing.processors import add_processors
 
 
 class BuiltMachine:
-    """The files of a built machine. Change any of them to model a quirk."""
+    """The files of a machine that `build` has made. Change any of them to model a quirk.
+
+    >>> built = build(gpus=2)
+    >>> [gpu.name for gpu in built.load().gpus]
+    ['gpu:0', 'gpu:1']
+    """
 
     def __init__(self, tree: MemoryTree) -> None:
         self._tree = tree
 
     def set(self, path: str, text: str) -> BuiltMachine:
-        """Write a file, such as `sys/bus/pci/devices/0000:13:00.0/numa_node`."""
+        """Write a file, and return this built machine so that calls can be chained.
+
+        >>> build().set("sys/devices/system/cpu/online", "0-61").load().offline_cpus
+        CpuSet('62-63')
+        """
         self._tree.add_file(self._tree.resolve(path.strip("/")), f"{text}\n".encode())
         return self
 
     def remove(self, path: str) -> BuiltMachine:
-        """Remove a file, a link or a folder."""
+        """Remove a file, a link or a folder, and return this built machine.
+
+        >>> build(gpus=1).remove("dev/nvidia0").load().gpus[0].withheld
+        True
+        """
         folder, _, name = path.strip("/").rpartition("/")
         self._tree.remove(f"{self._tree.resolve(folder)}/{name}".lstrip("/"))
         return self
@@ -41,15 +55,24 @@ class BuiltMachine:
         allowed_cpus: CpuSet | str | Iterable[int] | None = None,
         env: Mapping[str, str | None] | None = None,
     ) -> Machine:
-        """As `topomap.load(path)`, without the disk."""
+        """Return the `Machine` that `topomap.load(path)` would, without writing to the disk.
+
+        >>> build().load(allowed_cpus="0-3").allowed_cpus
+        CpuSet('0-3')
+        """
         return from_source(open_tree(self._tree, "the built machine"), locality, allowed_cpus, env)
 
     def write(self, path: str | os.PathLike[str]) -> Path:
-        """Save it for --from: as an archive if the name ends in .tar.gz, else as a new folder."""
-        root, tree = Path(path), self._tree
+        """Save the machine as a recording for --from, and return the path.
+
+        The recording is an archive if the name ends in .tar.gz, and otherwise a new folder.
+
+            build(gpus=8).write("server.tar.gz")
+        """
+        root = Path(path)
+        tree = self._tree
         if root.name.endswith(".tar.gz"):
-            from topomap.formats.archive import write_archive
-            from topomap.formats.files import write_file
+            from topomap.formats.archive import write_archive  # It brings in tarfile.
 
             write_file(str(root), write_archive(tree))
             return root
@@ -80,7 +103,9 @@ def build(
     other_devices: int = 0,
     opencl: bool = True,
 ) -> BuiltMachine:
-    """A machine from a short description. CPUs are numbered as on x86: first threads first.
+    """Return a `BuiltMachine` made from a short description.
+
+    CPUs are numbered as on x86: the first threads of all the cores come first.
 
     gpus             how many, spread evenly over the nodes; or the node of each
     vendor           "nvidia", "amd" or "intel"
@@ -97,28 +122,39 @@ def build(
     counts = (packages, nodes_per_package, cores_per_node, threads_per_core, l3_per_node)
     if min(*counts, gpus_per_switch, partitions) < 1 or cores_per_node % l3_per_node:
         raise ValueError("counts start at 1, and l3_per_node must divide cores_per_node")
-    if (vendor := vendor.strip().lower()) not in MAKES:
+    vendor = vendor.strip().lower()
+    if vendor not in MAKES:
         raise ValueError(f"vendor is one of {', '.join(MAKES)}, not {vendor!r}")
     tree = MemoryTree()
-    nodes = add_processors(tree, *counts)
-    gpus = plain(gpus)
-    homes = [n * len(nodes) // gpus for n in range(gpus)] if isinstance(gpus, int) else list(gpus)
-    if not set(homes) <= set(range(len(nodes))):
-        raise ValueError(f"the nodes of GPUs must be from 0 to {len(nodes) - 1}")
-    add_devices(
+    nodes = add_processors(
         tree,
-        nodes,
-        homes,
-        Layout(
-            vendor,
-            gpus_per_switch,
-            nics_per_switch,
-            partitions,
-            domain_per_gpu,
-            hide_locality,
-            frozenset(withheld),
-            other_devices,
-            opencl,
-        ),
+        packages=packages,
+        nodes_per_package=nodes_per_package,
+        cores_per_node=cores_per_node,
+        threads_per_core=threads_per_core,
+        l3_per_node=l3_per_node,
     )
+    gpu_nodes = _gpu_nodes(plain(gpus), len(nodes))
+    options = DeviceOptions(
+        vendor=vendor,
+        gpus_per_switch=gpus_per_switch,
+        nics_per_switch=nics_per_switch,
+        partitions=partitions,
+        domain_per_gpu=domain_per_gpu,
+        hide_locality=hide_locality,
+        withheld=frozenset(withheld),
+        other_devices=other_devices,
+        opencl=opencl,
+    )
+    add_devices(tree, nodes, gpu_nodes, options)
     return BuiltMachine(tree)
+
+
+def _gpu_nodes(gpus: int | Sequence[int], node_count: int) -> list[int]:
+    """Return the NUMA node of each GPU, from the `gpus` argument of `build`."""
+    if isinstance(gpus, int):
+        return [gpu * node_count // gpus for gpu in range(gpus)]
+    nodes = list(gpus)
+    if not set(nodes) <= set(range(node_count)):
+        raise ValueError(f"the nodes of GPUs must be from 0 to {node_count - 1}")
+    return nodes

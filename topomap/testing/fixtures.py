@@ -17,13 +17,29 @@ Choice = Machine | BuiltMachine | str | os.PathLike[str]
 
 @pytest.fixture
 def topomap_bindings() -> list[Placement]:
-    """The placements that would have been applied, in order, under `topomap_machine`."""
+    """Return the list of the placements that would have been applied under `topomap_machine`.
+
+    For example:
+
+        def test_worker(topomap_machine, topomap_bindings):
+            topomap_machine(build(gpus=2))
+            topomap.pin("gpu:1")
+            assert topomap_bindings[-1].devices == ("gpu:1",)
+    """
     return []
 
 
 @pytest.fixture
 def topomap_machine(topomap_bindings: list[Placement]) -> Iterator[Callable[[Choice], Machine]]:
-    """Call it with a built machine, a loaded one or a path: `topomap.load()` then gives that."""
+    """Give a function that makes another machine stand in for this one, until the test ends.
+
+    The function takes a built machine, a loaded one or a path. It returns the machine that
+    `topomap.load()` then gives.
+
+        def test_gpus(topomap_machine):
+            topomap_machine(build(gpus=8))
+            assert len(topomap.load().gpus) == 8
+    """
     with contextlib.ExitStack() as stack:
 
         def use(machine: Choice) -> Machine:

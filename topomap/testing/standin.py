@@ -31,27 +31,36 @@ _SETTINGS = (*_OWN, "NCCL_TOPO_FILE", state.PYOPENCL_CTX, *NIC_VARIABLES)
 class Noted(Placement):
     """A placement that would have been applied. It equals the plain one."""
 
-    thread: bool = False  # It was for one thread, and not the whole process.
-    policy: str | None = None  # the memory policy, for its `memory_nodes`
+    thread: bool = False  # The placement was for one thread, and not for the whole process.
+    policy: str | None = None  # The memory policy, which applies to its `memory_nodes`.
 
 
-class _Recorder(Applier):
+class _NotingApplier(Applier):
+    """Notes what would have been done to the process, and changes only its variables.
+
+    `threads` and `policies` are replaced, and never changed in place. So to save one of them, it
+    is enough to keep a reference.
+    """
+
     def __init__(self, placements: list[Placement]) -> None:
         self.placements = placements
         self.threads: dict[threading.Thread, Placement | None] = {}
         self.process: Placement | None = None
         self.policies: dict[threading.Thread, tuple[str, tuple[int, ...]]] = {}
-        self.found: dict[str, str | None] = {}  # the variables that it has changed, as they were
+        self.original_env: dict[str, str | None] = {}  # The changed variables, as they were.
 
     def check(self, machine: Machine) -> None:
         pass
 
     def bind(self, placement: Placement, notices: Notices, thread: bool = False) -> Placement:
-        self.placements.append(noted := Noted(*placement._replace(applied=True)))
+        noted = Noted(**placement._replace(applied=True)._asdict())
         noted.thread = thread
-        self.process = self.process if thread else noted
-        # A binding of the process moves every thread.
-        self.threads = {**self.threads, threading.current_thread(): noted} if thread else {}
+        self.placements.append(noted)
+        if thread:
+            self.threads = self.threads | {threading.current_thread(): noted}
+        else:
+            self.process = noted
+            self.threads = {}  # A binding of the process moves every thread.
         return noted
 
     def of_thread(self) -> Placement | None:
@@ -71,14 +80,22 @@ class _Recorder(Applier):
         return True
 
     def export(self, changes: Mapping[str, str | None]) -> None:
-        self.found |= {name: os.environ.get(name) for name in changes.keys() - self.found}
+        for name in changes:
+            self.original_env.setdefault(name, os.environ.get(name))
         change_environment(changes)
 
     def pools(self, binding: Binding, is_block: bool) -> None:
         return None
 
     def save_masks(self) -> Callable[[], None]:
-        return functools.partial(vars(self).update, threads=self.threads, process=self.process)
+        threads = self.threads
+        process = self.process
+
+        def restore() -> None:
+            self.threads = threads
+            self.process = process
+
+        return restore
 
     def save_thread(self) -> Callable[[], bool]:
         own = {threading.current_thread(): self.of_thread()}
@@ -90,10 +107,15 @@ class _Recorder(Applier):
         return restore
 
     def save_policy(self) -> Callable[[], None]:
-        return functools.partial(setattr, self, "policies", self.policies)
+        policies = self.policies
+
+        def restore() -> None:
+            self.policies = policies
+
+        return restore
 
     def __reduce__(self) -> tuple[type, tuple[list[Placement]]]:
-        return _Recorder, ([],)  # A pool's workers start with nothing noted.
+        return _NotingApplier, ([],)  # A pool's workers start with nothing noted.
 
 
 @contextlib.contextmanager
@@ -103,32 +125,42 @@ def stand_in(
 ) -> Iterator[list[Placement]]:
     """Within the block, `topomap.load()` gives `machine` and bindings are noted, not applied.
 
-    Yields the noted placements, in `bindings` if given. Each also has `thread` and `policy`.
-    The variables that choose GPUs and ranks start as the machine's own; those set within the
-    block count.
+    Yields the list of the noted placements, which is `bindings` if that is given. Each placement
+    also has `thread` and `policy`. The variables that choose GPUs and ranks start as the machine's
+    own; those set within the block count.
+
+    >>> import topomap
+    >>> with stand_in("example") as bindings:
+    ...     _ = topomap.pin("gpu:4")
+    >>> bindings[0].devices
+    ('gpu:4',)
     """
     if isinstance(machine, BuiltMachine):
         machine = machine.load()
     elif not isinstance(machine, Machine):
         machine = load(machine)
-    source, noted = machine.source, [] if bindings is None else bindings
+    source = machine.source
+    noted = [] if bindings is None else bindings
+    applier = _NotingApplier(noted)
     start_pool = WorkerPool.__init__
 
     @functools.wraps(start_pool)
     def start_and_note(pool: WorkerPool, *args: Any, **kwargs: Any) -> None:
-        start_pool(pool, *args, **kwargs)  # its workers note theirs in other processes
-        noted.extend(p for p in pool.placements if p.applied and applying.APPLIER is recorder)
+        # The pool's workers note their placements in other processes, so they are noted here too.
+        start_pool(pool, *args, **kwargs)
+        if applying.APPLIER is applier:  # Of nested stand-ins, only the innermost notes them.
+            noted.extend(placement for placement in pool.placements if placement.applied)
 
+    substitutes = {
+        "topomap.discovery.load.open_live": lambda: source._replace(env=dict(os.environ)),
+        "topomap.binding.apply.APPLIER": applier,
+        "topomap.launch.pool.WorkerPool.__init__": start_and_note,
+    }
     cleared = (*visibility_variables(), *rank_variables(), *state.VARIABLES, *_SETTINGS)
-    own, recorder = {**dict.fromkeys(cleared), **machine.env}, _Recorder(noted)
     with contextlib.ExitStack() as undo:
-        undo.callback(change_environment, recorder.found)
+        undo.callback(change_environment, applier.original_env)
         undo.callback(forget_stand_ins)
-        recorder.export(own)
-        for target, substitute in {
-            "discovery.load.open_live": lambda: source._replace(env=dict(os.environ)),
-            "binding.apply.APPLIER": recorder,
-            "launch.pool.WorkerPool.__init__": start_and_note,
-        }.items():
-            undo.enter_context(mock.patch(f"topomap.{target}", substitute))
+        applier.export({**dict.fromkeys(cleared), **machine.env})
+        for target, substitute in substitutes.items():
+            undo.enter_context(mock.patch(target, substitute))
         yield noted
