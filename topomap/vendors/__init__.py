@@ -18,14 +18,16 @@ def vendor_with_id(pci_id: int | None) -> type[Vendor] | None:
 
 
 def visibility_variables() -> list[str]:
-    """The names of the variables that choose and order GPUs."""
+    """Return the names of the variables that choose and order GPUs."""
     names = [name for vendor in VENDORS for name in (*vendor.device_lists, *vendor.other_variables)]
     return [*names, *SELECTING_VARIABLES]
 
 
 def visibility(env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables in `env` that choose and order GPUs, with their values."""
     return {name: env[name] for name in visibility_variables() if name in env}
 
 
 def gpu_memory_nodes(files: Files) -> set[int]:
+    """Return the ids of the NUMA nodes that are any vendor's GPU memory."""
     return {node for vendor in VENDORS for node in vendor.memory_nodes(files)}

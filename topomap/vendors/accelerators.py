@@ -1,4 +1,4 @@
-"""Accelerators that are no GPUs: how to recognise them, and the variables that hide them."""
+"""Accelerators that are not GPUs: how to recognise them, and the variables that hide them."""
 
 from collections.abc import Mapping
 
@@ -10,7 +10,7 @@ MODELS = {
     0x1D0F: (0x7164, 0x7264, 0x7364),  # Amazon's Trainium and Inferentia 2
     0x1AE0: (0x0027, 0x005E, 0x0062, 0x0063, 0x006F, 0x0076),  # Google's TPUs
 }
-# Each of these has some maker's runtime show only some accelerators, which it numbers anew.
+# Each of these variables makes a runtime show only some accelerators, and number them anew.
 SELECTING_VARIABLES = (
     "ASCEND_RT_VISIBLE_DEVICES",
     "CN_VISIBLE_DEVICES",
@@ -28,7 +28,7 @@ SELECTING_VARIABLES = (
 
 
 def doubt_of_all(env: Mapping[str, str]) -> str | None:
-    """Say why `accel:all` may not be what the ranks' runtime counts through, if that is so."""
+    """Return why `accel:all` may not be the list that the ranks' runtime sees, or else None."""
     for name in SELECTING_VARIABLES:
         if env.get(name, "all").strip().lower() != "all":
             return (

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from topomap.model.address import PciAddress
 from topomap.model.device import Device
@@ -11,13 +11,11 @@ from topomap.model.drivers import Answer, Driver, Match, Numbering, Slot, Unit
 from topomap.model.errors import Notice, Notices
 from topomap.model.hardware import Hardware, HwlocGpus, OsDevice
 from topomap.model.lazy import cached_property
+from topomap.model.links import Hop
+from topomap.model.opencl import ClPlatform
 from topomap.model.parts import PciDevice, PeerLink, as_size
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.files import Files
-
-if TYPE_CHECKING:
-    from topomap.model.links import Hop
-    from topomap.model.opencl import ClPlatform
 
 
 class Evidence(NamedTuple):
@@ -42,9 +40,11 @@ class Isolation(NamedTuple):
 
 
 class GpuUser(NamedTuple):
+    """A process that a driver lists as having work on a GPU."""
+
     pid: int  # perhaps as the host numbers it, and not as this container does
     gpu: PciAddress
-    computes: bool = True  # unlike a display server, or an MPS server as such
+    computes: bool = True  # False for a display server, and for an MPS server itself.
 
 
 class Vendor(ABC):
@@ -58,11 +58,11 @@ class Vendor(ABC):
     runtime: ClassVar[str]  # the prefix of its selectors: "cuda", for cuda:0
     device_lists: ClassVar[tuple[str, ...]]  # the variables that list its runtime's devices
     other_variables: ClassVar[tuple[str, ...]] = ()  # others that bear on its numbers
-    mask_variables: ClassVar[Mapping[str, str]] = {}  # They keep its runtime within the mask.
+    mask_variables: ClassVar[Mapping[str, str]] = {}  # These keep its runtime in the CPU mask.
 
     torch_type: ClassVar[str | None] = None  # what a torch.device calls its GPUs
     opencl_library: ClassVar[str | None] = None
-    opencl_folders: ClassVar[tuple[str, ...]] = ()  # where that may be, beyond the usual ones
+    opencl_folders: ClassVar[tuple[str, ...]] = ()  # unusual folders that may hold that library
     opencl_platform: ClassVar[str | None] = None  # matches the name of its own driver's platform
     opencl_package: ClassVar[str] = "its maker's OpenCL driver"  # what to install
     opencl_query: ClassVar[str | None] = None  # its own extension for a device's address
@@ -71,8 +71,8 @@ class Vendor(ABC):
     nccl_attribute: ClassVar[str | None] = None  # marks its GPUs in a dump; a later vendor's wins
     gres_flag: ClassVar[str | None] = None  # has Slurm set only this vendor's variable
     bridge_ids: ClassVar[tuple[int, ...]] = ()  # the makers of the switches on its own cards
-    common_files: ClassVar[tuple[str, ...]] = ()  # under /dev: those that all its GPUs need
-    kernel_drivers: ClassVar[tuple[str, ...]] = ()  # those that its runtime can work with
+    common_files: ClassVar[tuple[str, ...]] = ()  # the files under /dev that all its GPUs need
+    kernel_drivers: ClassVar[tuple[str, ...]] = ()  # the drivers that its runtime can work with
     partitions_have_files: ClassVar[bool] = False  # one device file each
     # What `answer` can be asked, with the JSON shape of the answer if recordings keep it.
     questions: ClassVar[Mapping[str, object]] = {}
@@ -84,49 +84,59 @@ class Vendor(ABC):
     recorded_folders: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.env = evidence, evidence.env
+        self.evidence = evidence
+        self.env = evidence.env
         self.gpus = [gpu for gpu in evidence.gpus if gpu.vendor_id == self.pci_id]
 
     @abstractmethod
     def number(self) -> Numbering:
-        """Read the variables as the runtime would."""
+        """Return the devices that the runtime offers, reading the variables as it would."""
 
     @abstractmethod
     def isolate(self, slots: Sequence[Slot]) -> Isolation | None:
-        """Write the variables that leave only these devices. None if that would be a guess.
+        """Return the variables that hide all but these devices, or None if that would be a guess.
 
-        None of them is one that the variables hide now.
+        Callers never pass a device that the variables already hide.
         """
 
     def isolate_numbers(self, numbers: Sequence[int]) -> dict[str, str] | None:
-        """The same for the runtime's devices with these numbers, whichever GPUs they are."""
+        """Return the variables that hide all but the runtime's devices with these numbers.
+
+        Unlike `isolate`, this need not know which GPUs they are. Returns None if it cannot be done.
+        """
         return None
 
     @property
     def runs_jobs(self) -> bool:
-        """Whether it has a GPU that makes its runtime the one that jobs here use."""
+        """Whether this vendor has a GPU that makes its runtime the one that jobs here use."""
         return bool(self.usable(self.numbering.units))
 
     def read_driver(self) -> Driver:
-        """What the kernel driver's files list."""
+        """Return the GPUs and partitions that the kernel driver's files list."""
         return Driver()
 
     def read_hwloc(self, names: Sequence[OsDevice]) -> Driver:
-        """The same, from hwloc's names for this vendor's GPUs."""
+        """Return the GPUs and partitions that an hwloc file lists, given its names for them."""
         return Driver()
 
     def is_driven(self, address: PciAddress) -> bool | None:
-        """Whether the compute driver has this GPU, whoever may use it. None if nothing shows."""
+        """Return whether the compute driver has this GPU, whoever may use it. None if unknown."""
         driver = self.evidence.hardware.driver(address)
-        return driver in self.kernel_drivers if driver is not None and self.kernel_drivers else None
+        if driver is None or not self.kernel_drivers:
+            return None
+        return driver in self.kernel_drivers
 
     @staticmethod
-    def rests_link(files: Files, address: PciAddress, hop: "Hop") -> bool:
-        """Whether a GPU may have narrowed its link only to save power."""
+    def rests_link(files: Files, address: PciAddress, hop: Hop) -> bool:
+        """Return whether a GPU may have narrowed its link only to save power."""
         return False
 
     def find_withheld(self, dev: DeviceFiles) -> Iterator[Slot]:
-        """What there is evidence that this process may not use: by default, going by /dev/dri."""
+        """Yield the devices that this process evidently may not use.
+
+        By default these are the GPUs whose files in /dev/dri are denied, and those that have no
+        driver or have VFIO's.
+        """
         for gpu in self.gpus:
             nodes = self._render_nodes(gpu.address)
             denied = nodes and all(dev.denies(node, "dri") for node in nodes)
@@ -134,28 +144,31 @@ class Vendor(ABC):
                 yield Slot(gpu.address)
 
     def device_file(self, slot: Slot) -> str | None:
-        """The file under /dev that stands for a GPU, if that is known."""
-        known = [unit.node for unit in self.driver.units if unit.slot == slot and unit.node]
-        whole = self._render_nodes(slot.address) if slot.partition is None else []
-        return next(iter(known or whole), None)
+        """Return the file under /dev that stands for a GPU, or None if that is not known."""
+        from_driver = [unit.node for unit in self.driver.units if unit.slot == slot and unit.node]
+        render_nodes = self._render_nodes(slot.address) if slot.partition is None else []
+        return next(iter(from_driver or render_nodes), None)
 
     @staticmethod
     def usual_device_file(position: int) -> str:
+        """Return the likely file under /dev for the GPU at this position in PCI order."""
         return f"dri/renderD{128 + position}"
 
     def container_flags(
         self, devices: Sequence[Device], engine: str, notices: Notices
     ) -> list[str]:
-        """What gives these GPUs to a container of "docker" or "podman"."""
+        """Return the flags that give these GPUs to a container. `engine` is docker or podman."""
         return self.device_flags((device.slot for device in devices if device.slot), notices)
 
     def device_flags(self, slots: Iterable[Slot], notices: Notices) -> list[str]:
+        """Return a `--device` flag for each GPU's file, and warn where the file is a guess."""
         flags = []
         for slot in slots:
             if slot.partition is not None and not self.device_file(slot):
                 notices.add("left-out", "a container gets whole GPUs, with all their partitions")
                 slot = Slot(slot.address)
-            if not (file := self.device_file(slot)):
+            file = self.device_file(slot)
+            if not file:
                 position = [gpu.address for gpu in self.gpus].index(slot.address)
                 file = self.usual_device_file(position)
                 message = "device files are not known, so --device assumes PCI order; check it"
@@ -165,31 +178,31 @@ class Vendor(ABC):
 
     @staticmethod
     def classify(device: PciDevice, usual: str | None) -> str | None:
-        """Correct the kind that a device's PCI class suggests: "gpu", "accelerator" or None."""
+        """Return "gpu", "accelerator" or None for a device whose PCI class suggests `usual`."""
         return usual
 
     @staticmethod
     def memory_nodes(files: Files) -> Collection[int]:
-        """The NUMA nodes that are its GPUs' memory."""
+        """Return the ids of the NUMA nodes that are the memory of this vendor's GPUs."""
         return ()
 
     @staticmethod
     def answer(question: str) -> object:
-        """Ask its libraries one of `questions`. This runs in a child process."""
+        """Return what the vendor's libraries say to one of `questions`. This runs in a child."""
         raise KeyError(question)
 
     @property
     def opencl_visible(self) -> Sequence[Slot]:
-        """The devices that the variables leave to its own OpenCL driver, in that one's order."""
+        """The devices that the variables leave to the vendor's OpenCL driver, in its order."""
         return self.numbering.visible
 
     @property
     def hidden_from_opencl(self) -> Collection[Slot]:
-        """The devices that its runtime offers, but that the user has hidden from OpenCL."""
+        """The devices that the runtime offers, but that the user has hidden from OpenCL."""
         return ()
 
     def is_integrated(self, address: PciAddress) -> bool:
-        """Whether a GPU is known to be part of the processor."""
+        """Return whether a GPU is known to be part of the processor."""
         return False
 
     @property
@@ -202,20 +215,24 @@ class Vendor(ABC):
         return [slot for slot in visible if not self.is_integrated(slot.address)] or visible
 
     def left_out(self) -> Iterable[PciDevice]:
-        """The GPUs that have the kernel's driver, but that its compute part has passed over."""
+        """Return the GPUs that have the kernel's driver, but that its compute part passed over."""
         return ()
 
     def refine_opencl(
-        self, platform: "ClPlatform", matches: Mapping[str, Match], env: Mapping[str, str]
+        self, platform: ClPlatform, matches: Mapping[str, Match], env: Mapping[str, str]
     ) -> Mapping[str, Match]:
-        """Better matches than addresses alone give, for a platform listed under `env`."""
+        """Return better matches than addresses alone gave, for some of a platform's devices.
+
+        `matches` and the result are by OpenCL name. `env` is what the platform was listed under.
+        """
         return {}
 
     def read_memory(self, slot: Slot) -> int | None:
-        """The size of a GPU's or a partition's memory, as its driver gives it."""
+        """Return the bytes of memory that the driver gives for a GPU or a partition, or None."""
         return None
 
     def peer_links(self, notices: Notices) -> Iterable[PeerLink]:
+        """Return the direct links between this vendor's GPUs, such as NVLinks."""
         return ()
 
     @property
@@ -225,63 +242,86 @@ class Vendor(ABC):
 
     @property
     def why_no_links(self) -> str | None:
-        """What to say if its GPUs may have direct links that nothing here tells of."""
+        """A message for when the GPUs may have direct links that nothing tells of, or else None."""
         return None
 
     def users(self, notices: Notices) -> Sequence[GpuUser] | None:
-        """The processes that have work on its GPUs. None if the driver does not say."""
+        """Return the processes that have work on the GPUs, or None if the driver does not say."""
         return None
 
     def hwloc_names(self, device: Device) -> Iterable[tuple[str, int, OsDevice]]:
-        """What hwloc would call a GPU or partition: each name after its subtype and type."""
+        """Return hwloc's subtype, type and name for each of its names for a GPU or partition."""
         return ()
 
     def ask_for_recording(self) -> None:  # noqa: B027
-        """Put the questions that a replay may need, beyond those that `number` put."""
+        """Ask the drivers whatever a replay may need, beyond what `number` has asked."""
 
     @cached_property
     def driver(self) -> Driver:
+        """The GPUs and partitions as an hwloc file lists them, or else as the kernel does."""
         own = {gpu.address for gpu in self.gpus}
-        names = [n for n in self.evidence.hwloc.names if n.prefix in self.hwloc_prefixes]
-        names = [name for name in names if name.address in own]
+        names = [
+            name
+            for name in self.evidence.hwloc.names
+            if name.prefix in self.hwloc_prefixes and name.address in own
+        ]
         return self.read_hwloc(names) if names else self.read_driver()
 
     @cached_property
     def units(self) -> list[Unit]:
-        """The driver's units, and then one for each GPU that it does not list."""
+        """The driver's units, and then a unit for each GPU that the driver does not list."""
         listed = {unit.slot.address for unit in self.driver.units}
         others = (Unit(Slot(gpu.address)) for gpu in self.gpus if gpu.address not in listed)
         return [*self.driver.units, *others]
 
     @cached_property
     def withheld(self) -> frozenset[Slot]:
+        """The devices that this process may not use, whatever the variables say."""
         if self.evidence.withheld is not None:
             return self.evidence.withheld
-        return frozenset(self.find_withheld(DeviceFiles(self.evidence.files)) if self.units else ())
+        if not self.units:
+            return frozenset()
+        return frozenset(self.find_withheld(DeviceFiles(self.evidence.files)))
 
     @cached_property
     def numbering(self) -> Numbering:
         return self.number()
 
     def warnings(self, good: Collection[str] = ()) -> Iterator[Notice]:
-        """What is wrong with its numbering, leaving out variables that have a `good` value."""
-        yield from (w for name, w in self.numbering.warnings.items() if self.env[name] not in good)
+        """Yield the numbering's warnings, except about variables that have a `good` value."""
+        for variable, warning in self.numbering.warnings.items():
+            if self.env[variable] not in good:
+                yield warning
         if self.numbering.doubt:
             yield Notice("numbering-uncertain", self.numbering.doubt)
 
     def memory_bytes(self, slot: Slot) -> int | None:
-        """Several of hwloc's names on one device are its partitions, unless they are nested."""
-        whole: list[int] = []
-        nested: list[int] = []
-        for name in (name for name in self.evidence.hwloc.names if name.address == slot.address):
+        """Return the size of a GPU's or a partition's memory, or None if that is not known."""
+        return as_size(self._hwloc_memory_bytes(slot) or self.read_memory(slot))
+
+    def _hwloc_memory_bytes(self, slot: Slot) -> int:
+        """Return the size of memory that an hwloc file notes for a device, or 0."""
+        outer: list[int] = []  # for names such as ze0
+        nested: list[int] = []  # for names such as ze0.1
+        for name in self.evidence.hwloc.names:
+            if name.address != slot.address:
+                continue
             notes = (name.info.get(key, "").removesuffix("KiB") for key in self.hwloc_memory)
-            if size := sum(int(note) << 10 for note in notes if re.fullmatch("[0-9]{1,15}", note)):
-                (whole if name.part is None else nested).append(size)
-        parts = nested or (whole if len(whole) > 1 else [])
-        sizes = whole if slot.partition is None else parts[slot.partition :][:1]
-        return as_size(sum(sizes) or self.read_memory(slot))
+            size = sum(int(note) << 10 for note in notes if re.fullmatch("[0-9]{1,15}", note))
+            if size and name.part is None:
+                outer.append(size)
+            elif size:
+                nested.append(size)
+        if slot.partition is None:
+            return sum(outer)
+        # Without nested names, several names on one device are its partitions.
+        partitions = nested
+        if not nested and len(outer) > 1:
+            partitions = outer
+        return partitions[slot.partition] if slot.partition < len(partitions) else 0
 
     def numbers_of(self, slot: Slot) -> list[int]:
+        """Return the runtime's numbers for a device, such as [1] for cuda:1, or [] if hidden."""
         return [self._numbers[slot]] if slot in self._numbers else []
 
     @cached_property
@@ -289,10 +329,14 @@ class Vendor(ABC):
         return {slot: number for number, slot in enumerate(self.numbering.visible)}
 
     def usable(self, units: Iterable[Unit]) -> list[Unit]:
-        return [u for u in units if not {u.slot, Slot(u.slot.address)} & self.withheld]
+        """Return the units that are not withheld, either by themselves or with their whole GPU."""
+        return [unit for unit in units if not {unit.slot, Slot(unit.slot.address)} & self.withheld]
 
     def limit(self, *variables: str) -> str:
-        """The `limit` of a numbering that goes by these variables."""
+        """Return `Numbering.limit` for a numbering that goes by these variables.
+
+        That is the start of a sentence, such as "CUDA_VISIBLE_DEVICES=2,3 leaves".
+        """
         if not self.units:
             return f"this machine has no {self.name} GPU, so there is"
         causes = [f"{name}={self.env[name]}" for name in variables if name in self.env]
@@ -301,5 +345,9 @@ class Vendor(ABC):
         return f"{', with '.join(causes)} leaves" if causes else "this machine has"
 
     def _render_nodes(self, address: PciAddress) -> list[str]:
-        names = (n.name for n in self.evidence.hardware.kernel_names if n.address == address)
-        return [f"dri/{name}" for name in names if name.startswith("renderD")]
+        """Return a GPU's files such as dri/renderD128."""
+        return [
+            f"dri/{entry.name}"
+            for entry in self.evidence.hardware.kernel_names
+            if entry.address == address and entry.name.startswith("renderD")
+        ]

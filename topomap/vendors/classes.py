@@ -4,8 +4,12 @@ from topomap.model.errors import FormatError
 from topomap.model.parts import GPU_LIMIT, PciDevice
 from topomap.vendors import vendor_with_id
 
-_VGA, _COPROCESSOR = 0x0300, 0x0B40
-_DISPLAY, _ACCELERATOR = 0x03, 0x12
+# PCI classes with their subclasses
+_VGA = 0x0300
+_COPROCESSOR = 0x0B40
+# PCI classes alone
+_DISPLAY = 0x03
+_ACCELERATOR = 0x12
 
 # Makers of management and virtual displays: ASPEED, Matrox, Cirrus, Silicon Motion, XGI, Huawei,
 # QEMU, virtio, Red Hat, VMware, VirtualBox, Microsoft, Amazon, Xen, Parallels and Google.
@@ -18,17 +22,21 @@ _STAND_IN = (0x1234, 0x1111, 0x0380)
 
 
 def check_gpu_count(count: int) -> None:
+    """Raise FormatError if a machine claims more GPUs than topomap will handle."""
     if count > GPU_LIMIT:
         raise FormatError(f"{count} GPUs and partitions are past the limit of {GPU_LIMIT}")
 
 
 def may_compute(class_id: int) -> bool:
-    """Whether a device of this class needs a closer look."""
+    """Return whether a device of this PCI class could be a GPU or an accelerator."""
     return class_id >> 8 in (_DISPLAY, _ACCELERATOR) or class_id == _COPROCESSOR
 
 
 def classify(device: PciDevice) -> str | None:
-    """One of "gpu", "accelerator", "vga" (a GPU only if a compute driver claims it) and None."""
+    """Return "gpu", "accelerator", "vga", or None for any other kind of device.
+
+    A "vga" device counts as a GPU only if a compute driver claims it.
+    """
     if not may_compute(device.class_id):
         return None
     usual = "gpu" if device.class_id >> 8 == _DISPLAY else "accelerator"

@@ -11,24 +11,26 @@ from topomap.model.hardware import Hardware
 from topomap.sysfs.cpus import CPU
 from topomap.sysfs.files import Files, natural
 
-# With priority cores turned on, CPU 0 has this rating, and they are the first two of so many CPUs.
+# For each model: CPU 0's rating while priority cores are turned on, and a stride. The priority
+# cores are the first two CPUs of each stride: 0, 1, 16, 17 and so on.
 _MODELS = {"6776P": (46, 16), "6774P": (46, 16), "6962P": (44, 18)}
 
 
 def read_priority(files: Files, hardware: Hardware) -> tuple[CpuSet, str]:
-    """Their CPUs and the processor's model, or nothing."""
+    """Return the CPUs of priority cores and the processor's model, or an empty set and ""."""
     quiet = (errno.EIO, errno.ENODEV, errno.EACCES, errno.EFBIG)
     rating = files.get(f"{CPU}/cpu0/acpi_cppc/highest_perf", natural, quiet)
     if rating not in [known for known, _ in _MODELS.values()]:
         return CpuSet(), ""
     name = re.compile(r"^model name\s*:.*Xeon.*\b([0-9]{4}P)\b", re.MULTILINE | re.IGNORECASE)
-    model = match[1].upper() if (match := files.get("proc/cpuinfo", name.search, quiet)) else ""
+    match = files.get("proc/cpuinfo", name.search, quiet)
+    model = match[1].upper() if match else ""
     expected, stride = _MODELS.get(model, (None, 0))
     # The table holds only where CPUs are numbered core by core through each package in turn.
-    is_usual = not any({0, 1} <= core for core in hardware.cores)
-    is_usual &= not any(
+    siblings_are_adjacent = any({0, 1} <= core for core in hardware.cores)
+    packages_alternate = any(
         0 in package and 1 in hardware.online - package for package in hardware.packages
     )
-    if rating != expected or not is_usual:
+    if rating != expected or siblings_are_adjacent or packages_alternate:
         return CpuSet(), ""
     return CpuSet(cpu for cpu in hardware.online if cpu % stride < 2), f"Xeon {model}"

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from topomap.model.address import as_address
+from topomap.model.address import PciAddress, as_address
 from topomap.model.drivers import Answer, Slot, Unit
 from topomap.vendors.lists import Filtered, read_list, unit_at
 
@@ -13,11 +13,15 @@ _ID = r"(GPU|MIG)-(?:GPU-)?([0-9a-fA-F-]+)(?:/(\d+/\d+))?"
 
 
 def names_uuids(value: str | None) -> bool:
+    """Return whether CUDA takes a value of CUDA_VISIBLE_DEVICES as UUIDs, and not as indices."""
     return (value or "").startswith(("GPU-", "MIG-"))
 
 
 def read_visible(value: str | None, gpus: Sequence[Unit], instances: Sequence[Unit]) -> Filtered:
-    """An index is read as by strtol. Indices and UUIDs do not mix. A repeat fails all of CUDA."""
+    """Return the devices that CUDA_VISIBLE_DEVICES leaves, given its value or None if it is unset.
+
+    An index is read as by strtol. Indices and UUIDs do not mix. A repeat fails all of CUDA.
+    """
 
     def find(entry: str) -> Unit | None:
         if names_uuids(value):
@@ -29,16 +33,24 @@ def read_visible(value: str | None, gpus: Sequence[Unit], instances: Sequence[Un
 
 
 def _by_id(entry: str, gpus: Sequence[Unit], instances: Sequence[Unit]) -> Unit | None:
-    if not (match := re.match(_ID, entry)):
+    """Return the one GPU or MIG instance whose UUID starts as `entry` does, or else None."""
+    match = re.match(_ID, entry)
+    if not match:
         return None
-    kind, prefix, instance = match[1], _digits(match[2])[:32], match[3]
+    kind, uuid, instance = match.groups()
+    prefix = _digits(uuid)[:32]
     among = [*instances, *gpus] if kind == "MIG" and not instance else gpus
-    found = [unit for unit in among if prefix and _digits((unit.uuid or "")[4:]).startswith(prefix)]
-    if instance and len(found) == 1:  # the older form, MIG-GPU-<uuid>/<gi>/<ci>
+    found = [unit for unit in among if prefix and _digits(_bare_uuid(unit)).startswith(prefix)]
+    if instance and len(found) == 1:  # This is the older form, MIG-GPU-<uuid>/<gi>/<ci>.
         inside = [unit for unit in instances if unit.slot.address == found[0].slot.address]
-        if inside:  # else the instances are not known, but the GPU is
+        if inside:  # Otherwise the instances are not known, and their GPU stands for them.
             found = [unit for unit in inside if unit.instance == instance]
     return found[0] if len(found) == 1 else None
+
+
+def _bare_uuid(unit: Unit) -> str:
+    """Return a unit's UUID in lower case and without "GPU-" or "MIG-", or "" if it has none."""
+    return (unit.uuid or "")[len("GPU-") :].lower()
 
 
 def _digits(uuid: str) -> str:
@@ -46,16 +58,25 @@ def _digits(uuid: str) -> str:
 
 
 def with_mig_uuids(units: Sequence[Unit], nvml: Answer | None) -> list[Unit]:
-    """procfs lists MIG instances without their UUIDs, which only NVML has."""
-    units, instances = list(units), dict[object, dict[str, int]]()  # each GPU's, by position
+    """Return `units` with the UUIDs of MIG instances filled in, which NVML has and procfs lacks.
+
+    Instances that only NVML lists are added at the end.
+    """
+    units = list(units)
+    if not nvml or nvml.error:
+        return units
+    # For each GPU, the position in `units` of each of its instances.
+    positions: dict[PciAddress | None, dict[str, int]] = {}
     for position, unit in enumerate(units):
         if unit.instance:
-            instances.setdefault(unit.slot.address, {})[unit.instance] = position
-    for gpu in nvml.data if nvml and not nvml.error else ():
-        own = instances.setdefault(address := as_address(gpu["pci"]), {})
+            positions.setdefault(unit.slot.address, {})[unit.instance] = position
+    for gpu in nvml.data:
+        address = as_address(gpu["pci"])
+        own = positions.setdefault(address, {})
         for mig in gpu["mig"]:
-            if (known := own.get(mig["instance"])) is not None:
-                units[known] = units[known]._replace(uuid=mig["uuid"])
+            if mig["instance"] in own:
+                position = own[mig["instance"]]
+                units[position] = units[position]._replace(uuid=mig["uuid"])
             elif address:
                 units.append(Unit(Slot(address, len(own)), mig["uuid"], instance=mig["instance"]))
                 own[mig["instance"]] = len(units) - 1
@@ -63,32 +84,43 @@ def with_mig_uuids(units: Sequence[Unit], nvml: Answer | None) -> list[Unit]:
 
 
 def as_cuda_lists(units: Sequence[Unit], cuda: Answer) -> tuple[list[Unit], list[Slot]]:
-    """The units, with any that only CUDA knows of, and the visible ones in CUDA's order."""
-    units, visible = list(units), []
-    by_uuid = {(unit.slot.address, (unit.uuid or "")[4:].lower()): unit for unit in reversed(units)}
+    """Return the units, with any that only CUDA knows of, and the visible ones in CUDA's order."""
+    units = list(units)
+    by_uuid = {(unit.slot.address, _bare_uuid(unit)): unit for unit in reversed(units)}
     listed = Counter(as_address(device["pci"]) for device in cuda.data)
     with_mig = {unit.slot.address for unit in units if unit.slot.partition is not None}
+    visible = []
     for device in cuda.data:
-        if not (address := as_address(device["pci"])):
+        address = as_address(device["pci"])
+        if not address:
             continue
-        known = by_uuid.get((address, device["uuid"])) if device["uuid"] else None
-        # An MPS daemon can show one GPU as several devices, which may have its UUID.
-        if known and (listed[address] == 1 or address in with_mig):
-            visible.append(known.slot)
-            continue
-        here = [unit for unit in units if unit.slot.address == address]
-        if known:
-            units.append(Unit(Slot(address, len(here) - 1), known.uuid))
-            visible.append(units[-1].slot)
-            continue
-        unit = next((u for u in here if (u.uuid or "")[4:].lower() == device["uuid"]), None)
-        if not here:
-            units.append(unit := Unit(Slot(address), f"GPU-{device['uuid']}"))
-        elif not unit and (here[0].uuid or len(here) > 1):
-            # Another UUID at a GPU's address is a MIG instance: the first not yet named.
-            blank = next((u for u in here[1:] if not u.uuid), None)
-            units = [other for other in units if other != blank]
-            slot = blank.slot if blank else Slot(address, len(here) - 1)
-            units.append(unit := Unit(slot, f"MIG-{device['uuid']}"))
-        visible.append((unit or here[0]).slot)
+        unit = by_uuid.get((address, device["uuid"])) if device["uuid"] else None
+        if unit is None:
+            unit = _find_or_add(units, address, device["uuid"])
+        elif listed[address] > 1 and address not in with_mig:
+            # An MPS daemon can show one GPU as several devices, which may have its UUID.
+            here = [other for other in units if other.slot.address == address]
+            unit = Unit(Slot(address, len(here) - 1), unit.uuid)
+            units.append(unit)
+        visible.append(unit.slot)
     return units, visible
+
+
+def _find_or_add(units: list[Unit], address: PciAddress, uuid: str) -> Unit:
+    """Return the unit for a CUDA device whose UUID the driver lacks. This may add to `units`."""
+    here = [unit for unit in units if unit.slot.address == address]
+    if not here:
+        units.append(Unit(Slot(address), f"GPU-{uuid}"))
+        return units[-1]
+    for unit in here:
+        if _bare_uuid(unit) == uuid:
+            return unit
+    gpu, *instances = here
+    if not gpu.uuid and not instances:
+        return gpu
+    # Another UUID at a GPU's address is a MIG instance: the first that has no UUID yet, if any.
+    blank = next((unit for unit in instances if not unit.uuid), None)
+    units[:] = [unit for unit in units if unit != blank]
+    slot = blank.slot if blank else Slot(address, len(instances))
+    units.append(Unit(slot, f"MIG-{uuid}"))
+    return units[-1]

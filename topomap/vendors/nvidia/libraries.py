@@ -10,23 +10,29 @@ _NVLINK_DEVICE_TYPE_SWITCH = 2
 
 
 def cuda_devices() -> list[dict[str, object]]:
-    """CUDA's devices in its own order. This makes no context, and so takes no GPU memory."""
+    """Return the address and UUID of each of CUDA's devices, in CUDA's order.
+
+    This makes no context, and so takes no GPU memory.
+    """
     cuda = ctypes.CDLL("libcuda.so.1")
 
     def check(status: int) -> None:
         if status:
             raise RuntimeError(f"CUDA gave error {status}")
 
-    if (status := cuda.cuInit(0)) == _CUDA_ERROR_NO_DEVICE:
+    status = cuda.cuInit(0)
+    if status == _CUDA_ERROR_NO_DEVICE:
         return []
     check(status)
-    count, device = ctypes.c_int(), ctypes.c_int()
+    count = ctypes.c_int()
     check(cuda.cuDeviceGetCount(ctypes.byref(count)))
     # Only the second version, from CUDA 11.4, tells MIG instances apart.
     get_uuid = getattr(cuda, "cuDeviceGetUuid_v2", None) or cuda.cuDeviceGetUuid
     devices: list[dict[str, object]] = []
     for ordinal in range(count.value):
-        address, identity = ctypes.create_string_buffer(32), ctypes.create_string_buffer(16)
+        device = ctypes.c_int()
+        address = ctypes.create_string_buffer(32)
+        identity = ctypes.create_string_buffer(16)
         check(cuda.cuDeviceGet(ctypes.byref(device), ordinal))
         check(cuda.cuDeviceGetPCIBusId(address, len(address), device))
         check(get_uuid(identity, device))
@@ -35,37 +41,44 @@ def cuda_devices() -> list[dict[str, object]]:
 
 
 class _Nvml:
+    """NVIDIA's management library, started and ready for questions."""
+
     def __init__(self) -> None:
         try:
-            import pynvml
+            import pynvml  # It is optional.
         except ImportError:
             raise RuntimeError("nvidia-ml-py is not installed") from None
         pynvml.nvmlInit()
         self.library = pynvml
 
     def get(self, name: str, *arguments: object) -> Any:
-        """The result of nvmlDeviceGet<name>, or None where that is unsupported or refused."""
+        """Return the result of nvmlDeviceGet<name>, or None if that is unsupported or refused."""
         try:
             return getattr(self.library, f"nvmlDeviceGet{name}")(*arguments)
         except self.library.NVMLError:
             return None
 
     def gpus(self) -> Iterator[tuple[str, object]]:
+        """Yield each GPU's PCI address and handle."""
         for index in range(self.get("Count") or 0):
-            if (gpu := self.get("HandleByIndex", index)) and (info := self.get("PciInfo", gpu)):
-                yield info.busId, gpu
+            gpu = self.get("HandleByIndex", index)
+            pci = self.get("PciInfo", gpu) if gpu else None
+            if pci:
+                yield pci.busId, gpu
 
     def memory(self, device: object) -> int | None:
         return getattr(self.get("MemoryInfo", device), "total", None)
 
     def instances(self, gpu: object) -> Iterator[dict[str, object]]:
+        """Yield the UUID, the ids and the size of memory of each of a GPU's MIG instances."""
         for index in range(self.get("MaxMigDeviceCount", gpu) or 0):
-            if (mig := self.get("MigDeviceHandleByIndex", gpu, index)) and self.get("UUID", mig):
+            mig = self.get("MigDeviceHandleByIndex", gpu, index)
+            if mig and self.get("UUID", mig):
                 ids = f"{self.get('GpuInstanceId', mig)}/{self.get('ComputeInstanceId', mig)}"
                 yield {"uuid": self.get("UUID", mig), "instance": ids, "memory": self.memory(mig)}
 
     def nvlinks(self, gpu: object) -> Iterator[str]:
-        """The far end of each active link: an address, or "switch"."""
+        """Yield the far end of each active link: an address, or "switch"."""
         for link in range(self.library.NVML_NVLINK_MAX_LINKS):
             if not self.get("NvLinkState", gpu, link):
                 continue
@@ -76,6 +89,7 @@ class _Nvml:
 
 
 def nvml_devices() -> list[dict[str, object]]:
+    """Return each GPU's address, MIG instances, NVLinks and size of memory."""
     nvml = _Nvml()
     return [
         {
@@ -89,6 +103,7 @@ def nvml_devices() -> list[dict[str, object]]:
 
 
 def nvml_processes() -> list[dict[str, object]]:
+    """Return each GPU's address, the ids of all its processes, and of those that compute."""
     nvml = _Nvml()
 
     def pids(gpu: object, *kinds: str) -> list[int]:

@@ -12,21 +12,23 @@ CAPABILITIES = "proc/driver/nvidia/capabilities"
 
 
 def read_information(files: Files) -> dict[PciAddress, dict[str, str]]:
-    """The `information` file of each GPU that the driver lists."""
-    return {
-        address: files.get(f"{GPUS}/{name}/information", _information) or {}
-        for name in files.list(GPUS)
-        if (address := as_address(name))
-    }
+    """Return the fields of the `information` file of each GPU that the driver lists."""
+    information = {}
+    for name in files.list(GPUS):
+        if address := as_address(name):
+            information[address] = files.get(f"{GPUS}/{name}/information", _information) or {}
+    return information
 
 
 def _information(text: str) -> dict[str, str]:
-    if not (found := fields(text)):
+    found = fields(text)
+    if not found:
         raise ValueError(text)
     return found
 
 
 def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> Driver:
+    """Return the GPUs of `information` in PCI order, each followed by its MIG instances."""
     units = []
     capable = files.list(CAPABILITIES) if information else []
     for address, info in sorted(information.items()):
@@ -36,7 +38,7 @@ def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> 
         node = f"nvidia{minor}" if minor.isdecimal() else None
         model = printable(info.get("Model", "")).replace("Unknown", "") or None
         known = re.fullmatch(r"GPU-[0-9a-fA-F-]+", uuid)
-        units.append(Unit(Slot(address), uuid if known else None, model, node))
+        units.append(Unit(slot=Slot(address), uuid=uuid if known else None, model=model, node=node))
         instances = _mig_instances(files, minor) if f"gpu{minor}" in capable else []
         for index, instance in enumerate(instances):
             units.append(Unit(Slot(address, index), instance=instance))
@@ -44,6 +46,7 @@ def read_driver(files: Files, information: dict[PciAddress, dict[str, str]]) -> 
 
 
 def _mig_instances(files: Files, minor: str) -> list[str]:
+    """Return a GPU's MIG instances, each as the ids of its GPU instance and compute instance."""
     mig = f"{CAPABILITIES}/gpu{minor}/mig"
     return [
         f"{gi}/{ci}"
@@ -53,7 +56,7 @@ def _mig_instances(files: Files, minor: str) -> list[str]:
 
 
 def read_memory_nodes(files: Files) -> set[int]:
-    """The NUMA nodes that are GPU memory, as on POWER9 and Grace."""
+    """Return the ids of the NUMA nodes that are GPU memory, as on POWER9 and Grace."""
     found = (
         files.get(f"{GPUS}/{name}/numa_status", lambda text: int(fields(text)["Node"]))
         for name in files.list(GPUS)
