@@ -9,7 +9,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from topomap.model.errors import FormatError
 from topomap.sysfs.tree import FILE_LIMIT, MemoryTree
@@ -24,22 +24,27 @@ _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
+# What the decompressors and tarfile raise for a damaged archive, besides OSError and EOFError.
+_DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
+
+
+class _Entry(NamedTuple):
+    """One member of an archive."""
+
+    path: str
+    kind: bytes  # one of tarfile's types
+    content: Any  # a file's bytes or a link's target; None for a folder or an oversized file
 
 
 def is_archive(data: bytes) -> bool:
+    """Return whether a file starts as a tar archive does, compressed or not."""
     return data.startswith(tuple(_DECOMPRESSORS)) or data[257:262] == b"ustar"
 
 
 def read_archive(data: bytes, name: str) -> MemoryTree:
+    """Return the machine's files in an archive. Raises FormatError, which calls the file `name`."""
     try:
-        # Measured first and apart from tarfile, which trusts the sizes in its headers.
-        with _stream(data) as stream:
-            size = 0
-            while chunk := stream.read(FILE_LIMIT):
-                size += len(chunk)
-                # No machine packs 1,000 to 1, and bzip2 is slow to reach the limit.
-                if size > min(UNPACKED_LIMIT, max(1000 * len(data), UNPACKED_LIMIT // 4)):
-                    raise FormatError(_too_large(name))
+        _check_unpacked_size(data, name)
         with _stream(data) as stream:
             entries = list(_entries(stream, name))
     except FormatError:
@@ -49,8 +54,19 @@ def read_archive(data: bytes, name: str) -> MemoryTree:
     return _build_tree(entries, name)
 
 
-_DAMAGE = (tarfile.TarError, zlib.error, lzma.LZMAError, ValueError, OverflowError, RecursionError)
-_Entry = tuple[str, bytes, Any]  # a path, a tarfile type, and the contents or a link's target
+def _check_unpacked_size(data: bytes, name: str) -> None:
+    """Raise FormatError if an archive unpacks to too much.
+
+    This is measured apart from tarfile, which trusts the sizes in its headers.
+    """
+    # No machine packs 1,000 to 1, and bzip2 is slow to reach the full limit.
+    limit = min(UNPACKED_LIMIT, max(1000 * len(data), UNPACKED_LIMIT // 4))
+    with _stream(data) as stream:
+        size = 0
+        while chunk := stream.read(FILE_LIMIT):
+            size += len(chunk)
+            if size > limit:
+                raise FormatError(_too_large(name))
 
 
 def _too_large(name: str) -> str:
@@ -58,13 +74,16 @@ def _too_large(name: str) -> str:
 
 
 def _stream(data: bytes) -> Any:
+    """Return a stream of the plain tar archive, which decompresses `data` if need be."""
     raw = io.BytesIO(data)
-    openers = (opener for magic, opener in _DECOMPRESSORS.items() if data.startswith(magic))
-    return next(openers, lambda stream: stream)(raw)
+    for magic, decompress in _DECOMPRESSORS.items():
+        if data.startswith(magic):
+            return decompress(raw)
+    return raw
 
 
 class _ShortReads:
-    """A stream that refuses to read a header's name or attributes of any size into memory."""
+    """A stream that refuses large reads, so that a header cannot make tarfile fill the memory."""
 
     def __init__(self, stream: Any) -> None:
         self._stream = stream
@@ -79,6 +98,7 @@ class _ShortReads:
 
 
 def _entries(stream: Any, name: str) -> Iterator[_Entry]:
+    """Yield the members of a plain tar archive, checking each against the limits."""
     total = 0
     guarded: Any = _ShortReads(stream)
     with tarfile.open(fileobj=guarded, mode="r:") as archive:
@@ -91,35 +111,50 @@ def _entries(stream: Any, name: str) -> Iterator[_Entry]:
                 raise FormatError(_too_large(name))
             if max(len(member.name), len(member.linkname)) > _PATH_LIMIT:
                 raise FormatError(f"{name} has a path past the limit of {_PATH_LIMIT} characters")
-            path = _inside(member.name)
-            if member.issym():
-                yield path, member.type, member.linkname
-            elif member.islnk():
-                yield path, member.type, _inside(member.linkname)
-            elif member.isdir():
-                yield path, member.type, None
-            elif member.size > FILE_LIMIT:
-                yield path, tarfile.REGTYPE, None
-            else:  # device files and FIFOs count as empty files
-                content = archive.extractfile(member) if member.isreg() else None
-                yield path, tarfile.REGTYPE, content.read() if content else b""
+            yield _entry(archive, member)
         # tarfile stops quietly at a header that is cut short or damaged.
         if stream.tell() - archive.offset != tarfile.BLOCKSIZE or any(stream.read(512)):
             raise tarfile.ReadError("it does not end as an archive should")
 
 
+def _entry(archive: tarfile.TarFile, member: tarfile.TarInfo) -> _Entry:
+    path = _inside(member.name)
+    if member.issym():
+        return _Entry(path, member.type, member.linkname)
+    if member.islnk():
+        return _Entry(path, member.type, _inside(member.linkname))
+    if member.isdir():
+        return _Entry(path, member.type, None)
+    if member.size > FILE_LIMIT:
+        return _Entry(path, tarfile.REGTYPE, None)
+    # Device files and FIFOs count as empty files.
+    file = archive.extractfile(member) if member.isreg() else None
+    return _Entry(path, tarfile.REGTYPE, file.read() if file else b"")
+
+
 def _inside(path: str) -> str:
+    """Return a path relative to the archive's root, which `..` cannot climb out of."""
     return posixpath.normpath("/" + path).lstrip("/")
 
 
+def _machine_prefix(entries: list[_Entry]) -> str:
+    """Return the outermost folder that has a sys/, as a prefix such as "host/" or ""."""
+    prefixes = []
+    for entry in entries:
+        above, found, _ = f"/{entry.path}/".partition("/sys/")
+        if found:
+            prefixes.append(f"{above}/".removeprefix("/"))
+    return min(prefixes, key=len, default="")
+
+
 def _build_tree(entries: list[_Entry], name: str) -> MemoryTree:
-    # The machine is in the outermost folder that has a sys/, however deep that is.
-    folders = (f"/{path}/".partition("/sys/") for path, _, _ in entries)
-    prefix = min((f"{above}/" for above, found, _ in folders if found), key=len, default="")[1:]
+    """Return a tree of the entries that are in the machine's folder, however deep that is."""
+    prefix = _machine_prefix(entries)
     tree = MemoryTree()
     for path, kind, content in entries:
-        if not path.startswith(prefix) or not (path := path.removeprefix(prefix)):
+        if path == prefix or not path.startswith(prefix):
             continue
+        path = path.removeprefix(prefix)
         if len(tree.folders) > _FOLDER_LIMIT:
             raise FormatError(f"{name} is past the limit of {_FOLDER_LIMIT:,} folders")
         if kind == tarfile.SYMTYPE:
@@ -136,7 +171,7 @@ def _build_tree(entries: list[_Entry], name: str) -> MemoryTree:
 
 
 def write_archive(tree: MemoryTree) -> bytes:
-    """A .tar.gz with no owner or time in it, so that equal trees give equal bytes."""
+    """Return a tree as a .tar.gz with no owner or time in it, so equal trees give equal bytes."""
     packed = io.BytesIO()
     empty = [path for path, names in tree.folders.items() if path and not names]
     with (
@@ -147,10 +182,12 @@ def write_archive(tree: MemoryTree) -> bytes:
             member = tarfile.TarInfo(path)
             content = tree.files.get(path, b"")
             if path in tree.links:
-                member.type, member.linkname = tarfile.SYMTYPE, tree.links[path]
+                member.type = tarfile.SYMTYPE
+                member.linkname = tree.links[path]
             elif path in tree.files:
                 member.size = len(content)
             else:
-                member.type, member.mode = tarfile.DIRTYPE, 0o755
+                member.type = tarfile.DIRTYPE
+                member.mode = 0o755
             archive.addfile(member, io.BytesIO(content))
     return packed.getvalue()

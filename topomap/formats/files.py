@@ -7,6 +7,7 @@ from topomap.model.errors import FormatError
 
 
 def read_file(path: str, limit: int) -> bytes:
+    """Return a file's bytes. Raises FormatError if it is unreadable or longer than `limit`."""
     try:
         with open(path, "rb") as file:
             data = file.read(limit + 1)

@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
-from topomap.formats.hwloc_io import IoTree, infos, matrix, opencl_answers
+from topomap.formats.hwloc_io import IoTree, infos, opencl_answers
+from topomap.formats.hwloc_memory import cpus_of, read_nodes, size_in_bytes
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
-from topomap.model.errors import FormatError, Notices, printable, quoted
+from topomap.model.errors import FormatError, Notices, quoted
 from topomap.model.hardware import Cgroup
 from topomap.model.parts import (
     MACHINE_CPU_LIMIT,
-    NODE_LIMIT,
     Cache,
     Link,
-    MemoryKind,
-    NumaNode,
     PciDevice,
     disjoint,
     l2_groups,
@@ -28,6 +26,7 @@ _CACHE_KINDS = {"0": "unified", "1": "data", "2": "instruction"}
 
 
 def read_hwloc(root: Element, notices: Notices) -> HwlocHardware:
+    """Return the machine in a parsed hwloc file. Raises FormatError if the file is not valid."""
     machine = root.find("object")
     if root.tag != "topology" or machine is None:
         raise FormatError("it is XML, but not hwloc's: there is no <topology> with objects")
@@ -35,7 +34,7 @@ def read_hwloc(root: Element, notices: Notices) -> HwlocHardware:
         raise FormatError(f"hwloc format {quoted(root.attrib['version'])} is not one of 1, 2 and 3")
     try:
         return HwlocHardware(root, machine, notices)
-    except FormatError:  # past a limit
+    except FormatError:  # This is a ValueError too, but already has its message.
         raise
     except KeyError as error:
         raise FormatError(f"an object lacks the attribute {error}") from None
@@ -44,37 +43,38 @@ def read_hwloc(root: Element, notices: Notices) -> HwlocHardware:
 
 
 class HwlocHardware:
-    isolated = offline = CpuSet()
+    """The `Hardware` of an hwloc file, all read at once."""
+
+    # hwloc's files say nothing of these.
+    isolated = CpuSet()
+    offline = CpuSet()
     cgroup = Cgroup()
 
     def __init__(self, root: Element, machine: Element, notices: Notices) -> None:
-        self._objects: dict[str, list[Element]] = {}
+        self._objects: dict[str, list[Element]] = {}  # by their type
         for element in machine.iter("object"):
             self._objects.setdefault(element.attrib["type"], []).append(element)
-        self.online = CpuSet.from_mask(machine.attrib["cpuset"])
-        if "online_cpuset" in machine.attrib:  # format 1 lists offline CPUs too
-            self.online &= CpuSet.from_mask(machine.attrib["online_cpuset"])
-        if not self.online or max(self.online) >= MACHINE_CPU_LIMIT:
-            raise FormatError(f"a machine needs CPUs, numbered below {MACHINE_CPU_LIMIT}")
+        self.online = _online(machine)
         self.allowed_cpus = _limit(machine.get("allowed_cpuset"))
         allowed_nodes = _limit(machine.get("allowed_nodeset"))
         self.allowed_nodes = frozenset(allowed_nodes) if allowed_nodes else None
 
-        self.packages = disjoint(map(self._cpus, self._of("Package", "Socket")))
-        models = (infos(each).get("CPUModel") for each in (*self._of("Package", "Socket"), machine))
+        packages = self._of("Package", "Socket")
+        self.packages = disjoint(map(self._cpus, packages))
+        models = (infos(element).get("CPUModel") for element in (*packages, machine))
         self.cpu_model = next(filter(None, models), None)
         singles = (CpuSet([cpu]) for cpu in self.online)
         self.cores = disjoint([*map(self._cpus, self._of("Core")), *singles])
-        self.caches = tuple(sorted(self._caches(), key=lambda c: (c.level, c.cpus.first, c.kind)))
+        self.caches = tuple(
+            sorted(self._caches(), key=lambda cache: (cache.level, cache.cpus.first, cache.kind))
+        )
         self.l3 = disjoint(cache.cpus for cache in self.caches if cache.level == 3)
         self.l2 = l2_groups(self.caches)
-        # Format 2.0 has no type for a die.
-        groups = [(e.get("subtype") or infos(e).get("Type"), e) for e in self._of("Group")]
-        dies = [*self._of("Die"), *(element for kind, element in groups if kind == "Die")]
+        dies = [*self._of("Die"), *self._groups("Die")]  # Format 2.0 has no type for a die.
         self.dies = disjoint(map(self._cpus, dies))
-        self.clusters = disjoint(self._cpus(e) for kind, e in groups if kind == "Cluster")
+        self.clusters = disjoint(map(self._cpus, self._groups("Cluster")))
         self.efficiency = self._efficiency(root)
-        self.nodes = self._nodes(root, machine)
+        self.nodes = read_nodes(root, machine, self.online)
 
         self._io = IoTree(root, machine, self.online, self.nodes, notices)
         self.pci_classes = {address: pci.class_id for address, pci in self._io.devices.items()}
@@ -84,20 +84,36 @@ class HwlocHardware:
         self.answers = opencl_answers(self.gpus)
 
     def _of(self, *types: str) -> list[Element]:
+        """Return the objects that have any of these types."""
         return [element for kind in types for element in self._objects.get(kind, [])]
 
+    def _groups(self, subtype: str) -> list[Element]:
+        """Return the objects of type Group that have this subtype."""
+        groups = self._of("Group")
+        return [
+            group
+            for group in groups
+            if (group.get("subtype") or infos(group).get("Type")) == subtype
+        ]
+
     def _cpus(self, element: Element) -> CpuSet:
-        return CpuSet.from_mask(element.attrib["cpuset"]) & self.online
+        return cpus_of(element, self.online)
 
     def _caches(self) -> Iterator[Cache]:
-        for element in self._of(*(t for t in self._objects if re.fullmatch(r"(L\di?)?Cache", t))):
+        """Yield the caches that have an online CPU. Their types are Cache, L2Cache and so on."""
+        types = [name for name in self._objects if re.fullmatch(r"(L\di?)?Cache", name)]
+        for element in self._of(*types):
             if cpus := self._cpus(element):
-                level = int(element.get("depth") or element.attrib["type"][1])
-                kind = _CACHE_KINDS.get(element.get("cache_type", "0"), "unified")
-                sizes = (_bytes(element.get(name)) for name in ("cache_size", "cache_linesize"))
-                yield Cache(level, kind, cpus, *sizes)
+                yield Cache(
+                    level=int(element.get("depth") or element.attrib["type"][1]),
+                    kind=_CACHE_KINDS.get(element.get("cache_type", "0"), "unified"),
+                    cpus=cpus,
+                    size_bytes=size_in_bytes(element.get("cache_size")),
+                    line_bytes=size_in_bytes(element.get("cache_linesize")),
+                )
 
     def _efficiency(self, root: Element) -> CpuSet:
+        """Return the CPUs of efficiency cores, by the file's types of core or else its ratings."""
         kinds = {self._cpus(kind): infos(kind) for kind in root.iter("cpukind")}
         types = {cpus: info.get("CoreType", "") for cpus, info in kinds.items()}
         if any(types.values()):
@@ -109,59 +125,12 @@ class HwlocHardware:
                 return slow
         return CpuSet()
 
-    def _nodes(self, root: Element, machine: Element) -> tuple[NumaNode, ...]:
-        elements = self._of("NUMANode")
-        if not elements:
-            size = _bytes(machine.get("local_memory"))
-            return (NumaNode(0, self.online, size, "ordinary", {0: 10}),)
-        ids = [int(element.attrib["os_index"]) for element in elements]
-        if len(ids) > NODE_LIMIT or not all(0 <= number < NODE_LIMIT for number in ids):
-            raise FormatError(f"the limit is {NODE_LIMIT} NUMA nodes, numbered from 0")
-        distances = _distances(root, ids)
-        bandwidths, latencies = _speeds(root, "Bandwidth", max), _speeds(root, "Latency", min)
-        is_xeon_max = any("CPU Max" in infos(p).get("CPUModel", "") for p in self._of("Package"))
-        sized = any("local_memory" in element.attrib for element in elements)
-
-        # hwloc gives a CPU-less node the CPUs of the object that it hangs from. The node that
-        # really has them is the plain one that is attached lowest.
-        def claim(pair: tuple[int, Element]) -> tuple[bool, int, int]:
-            special = pair[1].get("subtype", "DRAM") != "DRAM" or not self._cpus(pair[1])
-            return special, len(self._cpus(pair[1])), pair[0]
-
-        nodes: dict[int, NumaNode] = {}
-        left = self.online
-        for number, element in sorted(zip(ids, elements, strict=True), key=claim):
-            near = self._cpus(element)
-            is_gpu = element.get("subtype") == "GPUMemory"
-            cpus = CpuSet() if is_gpu else near & left
-            left -= cpus
-            size = _bytes(element.get("local_memory")) or (0 if sized else None)
-            kind: MemoryKind = "none" if size == 0 else "ordinary" if cpus else "special"
-            kind = "gpu" if is_gpu else kind
-            technology = element.get("subtype") or infos(element).get("Type")
-            technology = {"MCDRAM": "HBM", "DRAM": None, "GPUMemory": None}.get(
-                technology or "", technology and printable(technology)
-            )
-            if technology and not near:  # format 1 puts it in a group with the node that it serves
-                above = next(e for e in machine.iter("object") if element in iter(e))
-                near = CpuSet() if above is machine else self._cpus(above)
-            users = () if cpus else tuple(n.id for n in nodes.values() if n.cpus & near)
-            # Its firmware's speeds are missing from the files of hwloc before 2.3.
-            if is_xeon_max and len(users) == 1 and 0 < (size or 0) <= 64 << 30:
-                technology = technology or "HBM"
-            speeds = (values.get(element.get("gp_index", "")) for values in (bandwidths, latencies))
-            bandwidth, latency = speeds
-            steps = distances.get(number, {})
-            nodes[number] = NumaNode(
-                number, cpus, size, kind, steps, users, bandwidth, latency, technology
-            )
-        return tuple(nodes[number] for number in sorted(nodes))
-
     def pci_device(self, address: PciAddress) -> PciDevice:
         return self._io.devices[address]
 
     def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
-        return self.pci_device(address)[4:6]
+        device = self.pci_device(address)
+        return device.vendor_id, device.device_id
 
     def link(self, address: PciAddress) -> Link:
         return self._io.links.get(address, Link())
@@ -180,36 +149,14 @@ class HwlocHardware:
 
 
 def _limit(mask: str | None) -> CpuSet | None:
+    """Return the members of an `allowed_*` mask, or None if the mask is absent or infinite."""
     return CpuSet.from_mask(mask) if mask and "..." not in mask else None
 
 
-def _bytes(text: str | None) -> int | None:
-    if not 0 <= (size := int(text or 0)) < 1 << 64:
-        raise ValueError(f"{quoted(text or '')} is not a size")
-    return size or None
-
-
-def _speeds(root: Element, name: str, best: Callable[[int, int], int]) -> dict[str, int]:
-    """A memory attribute of each object from its best initiator: for reads, if that is given."""
-    values: dict[str, int] = {}
-    for each in (f"Read{name}", name):
-        for entry in () if values else root.iterfind(f"memattr[@name='{each}']/memattr_value"):
-            if (value := int(entry.attrib["value"])) > 0 and "initiator_cpuset" in entry.attrib:
-                target = entry.attrib["target_obj_gp_index"]
-                values[target] = best(value, values.get(target, value))
-    return values
-
-
-def _distances(root: Element, ids: list[int]) -> dict[int, dict[int, int]]:
-    rows: dict[int, dict[int, int]] = {}
-    for element in root.iter("distances2"):
-        if element.get("type") == "NUMANode" and element.get("name") in (None, "NUMALatency"):
-            for (origin, target), value in matrix(element).items():
-                rows.setdefault(int(origin), {})[int(target)] = value
-    for element in root.iter("distances"):  # format 1: relative, in the nodes' order
-        base = float(element.get("latency_base", 1))
-        values = [round(float(cell.attrib["value"]) * base) for cell in element.iter("latency")]
-        if len(values) == len(ids) ** 2:
-            cells = iter(values)
-            rows = {origin: {target: next(cells) for target in ids} for origin in ids}
-    return rows
+def _online(machine: Element) -> CpuSet:
+    online = CpuSet.from_mask(machine.attrib["cpuset"])
+    if "online_cpuset" in machine.attrib:  # Format 1 lists offline CPUs too.
+        online &= CpuSet.from_mask(machine.attrib["online_cpuset"])
+    if not online or max(online) >= MACHINE_CPU_LIMIT:
+        raise FormatError(f"a machine needs CPUs, numbered below {MACHINE_CPU_LIMIT}")
+    return online

@@ -15,6 +15,7 @@ from topomap.vendors import visibility
 MANIFEST = "topomap.json"
 FORMAT = 1
 
+# The shape of each of the document's values, in the notation of `conforms`.
 _SHAPE = {
     "origin": str,
     "allowed_cpus": (str, None),
@@ -37,6 +38,8 @@ _SHAPE = {
 
 
 class Manifest(NamedTuple):
+    """What the recorded process could see and use, and what its drivers answered."""
+
     origin: str  # live | converted | built
     allowed_cpus: CpuSet | None = None
     allowed_nodes: frozenset[int] | None = None
@@ -52,33 +55,39 @@ class Manifest(NamedTuple):
 
 
 def encode_manifest(manifest: Manifest) -> bytes:
-    cpus, nodes, withheld = manifest.allowed_cpus, manifest.allowed_nodes, manifest.withheld
-    slots = sorted(withheld or (), key=lambda slot: (slot.address, str(slot.partition)))
+    """Return the contents of topomap.json."""
+    cpus = manifest.allowed_cpus
+    nodes = manifest.allowed_nodes
     document = {
         "format": FORMAT,
         "origin": manifest.origin,
         "allowed_cpus": None if cpus is None else str(cpus),
         "allowed_nodes": None if nodes is None else sorted(nodes),
         "env": manifest.env,
-        "withheld": None
-        if withheld is None
-        else [{"pci": str(slot.address), "partition": slot.partition} for slot in slots],
+        "withheld": _encode_slots(manifest.withheld),
         "unreadable": manifest.unreadable,
-        "overrides": {str(address): str(cpus) for address, cpus in manifest.overrides.items()},
+        "overrides": {str(address): str(near) for address, near in manifest.overrides.items()},
         "answers": [answer._asdict() for answer in manifest.answers],
         "setup": manifest.setup._asdict(),
     }
-    switches = {str(address): numbers for address, numbers in manifest.switches.items()}
-    rare = {
-        "switches": switches,
+    optional = {
+        "switches": {str(address): numbers for address, numbers in manifest.switches.items()},
         "nic_env": manifest.nic_env,
         "priority_cores": str(manifest.priority),
     }
-    document |= {key: value for key, value in rare.items() if value}
+    document |= {key: value for key, value in optional.items() if value}
     return (json.dumps(document, indent=1) + "\n").encode()
 
 
+def _encode_slots(slots: frozenset[Slot] | None) -> list[dict[str, object]] | None:
+    if slots is None:
+        return None
+    in_order = sorted(slots, key=lambda slot: (slot.address, str(slot.partition)))
+    return [{"pci": str(slot.address), "partition": slot.partition} for slot in in_order]
+
+
 def decode_manifest(data: bytes) -> Manifest:
+    """Return the manifest in topomap.json's contents. Raises FormatError if it is not valid."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -90,7 +99,8 @@ def decode_manifest(data: bytes) -> Manifest:
             f"it has format {document['format']}, and this topomap reads format {FORMAT}; "
             "upgrade topomap"
         )
-    document = {"switches": {}, "nic_env": {}, "priority_cores": ""} | document  # may be absent
+    optional = {"switches": {}, "nic_env": {}, "priority_cores": ""}
+    document = optional | document
     for key, shape in _SHAPE.items():
         if not conforms(document, {key: shape}):
             raise FormatError(f"its {MANIFEST} has a missing or malformed '{key}'")
@@ -101,44 +111,69 @@ def decode_manifest(data: bytes) -> Manifest:
 
 
 def _decode(document: Any) -> Manifest:
+    """Return the manifest in a document of the right shape. Raises ParseError for a bad value."""
     answers = tuple(map(_decode_answer, document["answers"]))
     for answer in answers:
         if not answer.error and not conforms(answer.data, shape_of(answer.question) or object):
             raise ParseError(f"the answer from {answer.question} is malformed")
     if not all(0 < code < 4096 for code in document["unreadable"].values()):
         raise ParseError("'unreadable' holds a number that is no errno")
-    if not all(0 <= n < 1 << 20 for above in document["switches"].values() for n in above):
+    switches = document["switches"]
+    if not all(0 <= number < 1 << 20 for above in switches.values() for number in above):
         raise ParseError("'switches' holds a number that is out of range")
-    cpus, nodes, withheld = (document[k] for k in ("allowed_cpus", "allowed_nodes", "withheld"))
-    setup, refusal = document["setup"], document["setup"]["memory_policy_error"]
-    if not conforms(closed := setup.get("closed_files", {}), {str: str}):  # It may be absent.
-        raise ParseError("'closed_files' is malformed")
+    setup = _decode_setup(document["setup"])
+    cpus = document["allowed_cpus"]
+    nodes = document["allowed_nodes"]
     return Manifest(
-        document["origin"],
-        None if cpus is None else CpuSet(cpus),
-        None if nodes is None else frozenset(nodes),
-        visibility(document["env"]),
-        None
-        if withheld is None
-        else frozenset(Slot(PciAddress(w["pci"]), w["partition"]) for w in withheld),
-        document["unreadable"],
-        {PciAddress(address): CpuSet(text) for address, text in document["overrides"].items()},
-        answers,
-        HostSetup(
-            tuple(setup["opencl_installed"]),
-            tuple(setup["opencl_registered"]),
-            tuple(setup["opencl_named"]),
-            # Release 0.1.0 also noted a kernel that has no policies at all.
-            None if refusal == "Function not implemented" else refusal,
-            closed,
-        ),
-        {PciAddress(address): tuple(above) for address, above in document["switches"].items()},
-        {name: value for name, value in document["nic_env"].items() if name in NIC_VARIABLES},
-        CpuSet(document["priority_cores"]),
+        origin=document["origin"],
+        allowed_cpus=None if cpus is None else CpuSet(cpus),
+        allowed_nodes=None if nodes is None else frozenset(nodes),
+        env=visibility(document["env"]),
+        withheld=_decode_slots(document["withheld"]),
+        unreadable=document["unreadable"],
+        overrides={
+            PciAddress(address): CpuSet(text) for address, text in document["overrides"].items()
+        },
+        answers=answers,
+        setup=setup,
+        switches={PciAddress(address): tuple(above) for address, above in switches.items()},
+        nic_env={
+            name: value for name, value in document["nic_env"].items() if name in NIC_VARIABLES
+        },
+        priority=CpuSet(document["priority_cores"]),
+    )
+
+
+def _decode_slots(entries: Any) -> frozenset[Slot] | None:
+    if entries is None:
+        return None
+    return frozenset(Slot(PciAddress(entry["pci"]), entry["partition"]) for entry in entries)
+
+
+def _decode_setup(setup: Any) -> HostSetup:
+    closed_files = setup.get("closed_files", {})  # This key may be absent.
+    if not conforms(closed_files, {str: str}):
+        raise ParseError("'closed_files' is malformed")
+    refusal = setup["memory_policy_error"]
+    # Release 0.1.0 also noted a kernel that has no policies at all.
+    if refusal == "Function not implemented":
+        refusal = None
+    return HostSetup(
+        opencl_installed=tuple(setup["opencl_installed"]),
+        opencl_registered=tuple(setup["opencl_registered"]),
+        opencl_named=tuple(setup["opencl_named"]),
+        memory_policy_error=refusal,
+        closed_files=closed_files,
     )
 
 
 def _decode_answer(entry: Any) -> Answer:
     # Release 0.1.0 wrote no "crashed", and began the error for a crash or a hang in this way.
     crashed = entry.get("crashed", (entry["error"] or "").startswith("a driver"))
-    return Answer(entry["question"], entry["env"], entry["data"], entry["error"], bool(crashed))
+    return Answer(
+        question=entry["question"],
+        env=entry["env"],
+        data=entry["data"],
+        error=entry["error"],
+        crashed=bool(crashed),
+    )

@@ -24,16 +24,16 @@ from topomap.model.parts import (
 from topomap.vendors import VENDORS
 from topomap.vendors.classes import check_gpu_count
 
+# PCI class codes
 _NVSWITCH = 0x068000
+_3D_CONTROLLER = 0x030200
 
 
 def read_dump(root: Element, notices: Notices) -> "DumpHardware":
-    if root.find("cpu//gpu") is None:  # a cloud's file of hints
+    """Return the machine in a parsed dump. Raises FormatError if the file is not a valid dump."""
+    if root.find("cpu//gpu") is None:  # A cloud's file of hints has no <gpu>.
         raise FormatError("it is an NCCL topology, not a machine; give it to --locality")
-    # Where NVLink joins several hosts, one dump has them all.
-    if len(hosts := dict.fromkeys(cpu.get("host_hash") for cpu in root.findall("cpu"))) > 1:
-        root[:] = [cpu for cpu in root.findall("cpu") if cpu.get("host_hash") == next(iter(hosts))]
-        notices.add("partial-dump", f"the dump has {len(hosts)} hosts, and only the first is read")
+    _keep_first_host(root, notices)
     check_gpu_count(len(root.findall("cpu//gpu")))
     notices.add(
         "partial-dump",
@@ -52,13 +52,26 @@ def read_dump(root: Element, notices: Notices) -> "DumpHardware":
         raise FormatError(f"an element has a bad value: {error}") from None
 
 
+def _keep_first_host(root: Element, notices: Notices) -> None:
+    """Remove the other hosts from a dump. Where NVLink joins several, one dump has them all."""
+    hosts = list(dict.fromkeys(cpu.get("host_hash") for cpu in root.findall("cpu")))
+    if len(hosts) > 1:
+        root[:] = [cpu for cpu in root.findall("cpu") if cpu.get("host_hash") == hosts[0]]
+        notices.add("partial-dump", f"the dump has {len(hosts)} hosts, and only the first is read")
+
+
 def _is_in_rank_order(root: Element) -> bool:
-    gpus = (gpu for gpu in root.findall("cpu//gpu") if int(gpu.get("rank", "-1")) >= 0)
-    ranks = [int(gpu.attrib["rank"]) for gpu in sorted(gpus, key=lambda g: int(g.get("dev", "0")))]
+    """Return whether the GPUs' ranks rise with their `dev` numbers."""
+    gpus = [gpu for gpu in root.findall("cpu//gpu") if int(gpu.get("rank", "-1")) >= 0]
+    gpus.sort(key=lambda gpu: int(gpu.get("dev", "0")))
+    ranks = [int(gpu.attrib["rank"]) for gpu in gpus]
     return ranks == sorted(ranks)
 
 
 class DumpHardware:
+    """The `Hardware` of a dump, all read at once. Each <cpu> in a dump is a NUMA node."""
+
+    # A dump says nothing of these.
     isolated = offline = efficiency = CpuSet()
     packages = dies = l3 = clusters = l2 = tuple[CpuSet, ...]()
     caches: tuple[Cache, ...] = ()
@@ -71,13 +84,7 @@ class DumpHardware:
         if max(self.online) >= MACHINE_CPU_LIMIT:
             raise FormatError(f"an affinity is past the limit of {MACHINE_CPU_LIMIT} CPUs")
         self.cores = tuple(CpuSet([cpu]) for cpu in self.online)
-        nodes, left = dict[int, NumaNode](), self.online
-        for cpu, mask in masks.items():
-            if 0 <= (number := int(cpu.get("numaid", "-1"))) < NODE_LIMIT and number not in nodes:
-                nodes[number] = NumaNode(number, mask & left, None, "ordinary", {})
-                left -= mask
-        only = NumaNode(0, self.online, None, "ordinary", {})
-        self.nodes = tuple(nodes[number] for number in sorted(nodes)) or (only,)
+        self.nodes = _nodes(masks, self.online)
 
         self._devices: dict[PciAddress, PciDevice] = {}
         self._links: dict[PciAddress, Link] = {}
@@ -86,55 +93,68 @@ class DumpHardware:
         self._nics: list[Nic] = []
         for cpu, mask in masks.items():
             self._add(cpu, None, nearby(mask, self.online, self.nodes if mask else ()))
-        # NCCL adds _dma to an adapter's name for its Data Direct path, which is the one to a GPU.
-        direct = {nic.name.removesuffix("_dma") for nic in self._nics if nic.name.endswith("_dma")}
-        kept = (nic for nic in self._nics if nic.name not in direct)
-        self.nics = tuple(nic._replace(name=nic.name.removesuffix("_dma")) for nic in kept)
+        self.nics = _prefer_data_direct(self._nics)
         self.pci_classes = {address: pci.class_id for address, pci in self._devices.items()}
         self.kernel_names = tuple(
             KernelName(nic.name, "rdma" if nic.port else "net", nic.addresses[0])
             for nic in self.nics
         )
         names = tuple(sorted(self._names, key=lambda name: name.number))
-        are_hidden = root.find("cpu//nvlink") is not None and not self._counts  # as by a VM
-        self.gpus = HwlocGpus(names, link_counts=None if are_hidden else self._counts)
+        # In a VM, the GPUs may have links of which none shows where it leads.
+        links_are_unknown = root.find("cpu//nvlink") is not None and not self._counts
+        self.gpus = HwlocGpus(names, link_counts=None if links_are_unknown else self._counts)
 
     def _add(self, above: Element, parent: PciDevice | None, place: Nearby) -> None:
+        """Add every PCI device below an element, with its link and its NICs."""
         for element in above.findall("pci"):
-            if (address := PciAddress(element.get("busid", ""))) in self._devices:
+            address = PciAddress(element.get("busid", ""))
+            if address in self._devices:
                 continue
-            code, maker, model = (
-                int(element.get(k) or "0", 16) for k in ("class", "vendor", "device")
+            class_code = int(element.get("class") or "0", 16)
+            vendor_id = int(element.get("vendor") or "0", 16)
+            device_id = int(element.get("device") or "0", 16)
+            gpu = element.find("gpu")
+            if gpu is not None:
+                class_code = class_code or _3D_CONTROLLER
+                vendor_id = self._add_gpu(gpu, address) or vendor_id
+            device = PciDevice(
+                address=address,
+                parent=parent.address if parent else None,
+                root=parent.root if parent else f"pci{address.domain:04x}:{address.bus:02x}",
+                class_id=class_code >> 8,
+                vendor_id=vendor_id or None,
+                device_id=device_id or None,
+                cpus=place.cpus,
+                numa_nodes=place.numa_nodes,
+                locality=place.locality,
             )
-            if (gpu := element.find("gpu")) is not None:
-                code, maker = code or 0x030200, self._add_gpu(gpu, address) or maker
-            root = parent.root if parent else f"pci{address.domain:04x}:{address.bus:02x}"
-            ids = code >> 8, maker or None, model or None
-            device = PciDevice(address, parent and parent.address, root, *ids, *place)
             self._devices[address] = device
-            # NCCL writes the most that both ends of a link allow.
-            speed = re.match(r"[0-9]{1,4}(\.[0-9])?", element.get("link_speed", ""))
-            figures = (
-                (speed and float(speed[0])) or None,
-                int(element.get("link_width") or 0) or None,
-            )
-            self._links[address] = Link(*figures, *figures)
-            self._nics += (nic for net in element.findall("nic/net") for nic in _nics(net, device))
+            self._links[address] = _link(element)
+            for net in element.findall("nic/net"):
+                self._nics += _nics(net, device)
             self._add(element, device, place)
 
     def _add_gpu(self, gpu: Element, address: PciAddress) -> int | None:
-        """Returns its vendor's PCI id, which older dumps lack."""
+        """Add a GPU's links and name. Return its vendor's PCI id, which older dumps lack."""
         for link in (*gpu.findall("nvlink"), *gpu.findall("xgmi")):
             to_switch = int(link.get("tclass") or "0", 16) == _NVSWITCH
             target = None if to_switch else as_address(link.get("target", ""))
             # In a VM, a link can seem to lead back to its own GPU.
             leads_away = to_switch or target not in (None, address)
-            if leads_away and 0 < (count := int(link.get("count", "0"))) < 1000:
+            if not leads_away:
+                continue
+            count = int(link.get("count", "0"))
+            if 0 < count < 1000:
                 self._counts[address, target] += count
         for vendor in reversed(VENDORS):
             if vendor.nccl_attribute in gpu.attrib:
-                number, info = int(gpu.get("dev", "0")), {"gcn": gpu.get("gcn", "")}
-                self._names.append(OsDevice(vendor.hwloc_prefixes[0], number, address, info))
+                name = OsDevice(
+                    prefix=vendor.hwloc_prefixes[0],
+                    number=int(gpu.get("dev", "0")),
+                    address=address,
+                    info={"gcn": gpu.get("gcn", "")},
+                )
+                self._names.append(name)
                 return vendor.pci_id
         return None
 
@@ -142,7 +162,8 @@ class DumpHardware:
         return self._devices[address]
 
     def ids(self, address: PciAddress) -> tuple[int | None, int | None]:
-        return self.pci_device(address)[4:6]
+        device = self.pci_device(address)
+        return device.vendor_id, device.device_id
 
     def link(self, address: PciAddress) -> Link:
         return self._links.get(address, Link())
@@ -150,7 +171,8 @@ class DumpHardware:
     def model(self, address: PciAddress) -> str | None:
         return None
 
-    driver = model
+    def driver(self, address: PciAddress) -> str | None:
+        return None
 
     def physical_function(self, address: PciAddress) -> PciAddress | None:
         return None
@@ -159,14 +181,68 @@ class DumpHardware:
         return {}
 
 
+def _nodes(masks: Mapping[Element, CpuSet], online: CpuSet) -> tuple[NumaNode, ...]:
+    """Return the nodes that the <cpu> elements number, or a single node if none has a number."""
+    node_cpus: dict[int, CpuSet] = {}
+    left = online
+    for cpu, mask in masks.items():
+        number = int(cpu.get("numaid", "-1"))
+        if 0 <= number < NODE_LIMIT and number not in node_cpus:
+            node_cpus[number] = mask & left
+            left -= mask
+    if not node_cpus:
+        node_cpus[0] = online
+    return tuple(
+        NumaNode(
+            id=number,
+            cpus=node_cpus[number],
+            memory_bytes=None,
+            memory_kind="ordinary",
+            distances={},
+        )
+        for number in sorted(node_cpus)
+    )
+
+
+def _link(pci: Element) -> Link:
+    """Return a device's PCIe link. NCCL writes only the most that both ends allow."""
+    match = re.match(r"[0-9]{1,4}(\.[0-9])?", pci.get("link_speed", ""))
+    speed = (float(match[0]) or None) if match else None
+    width = int(pci.get("link_width") or 0) or None
+    return Link(speed=speed, width=width, max_speed=speed, max_width=width)
+
+
 def _nics(net: Element, pci: PciDevice) -> list[Nic]:
-    """NCCL gives sockets port 0, counts on through an adapter's functions, and fuses some: a+b."""
+    """Return the NICs of a <net> element. There are several if NCCL has fused them, as in a+b."""
     names = (printable(net.get("name", "")) or str(pci.address)).split("+")
-    rate = min(max(int(net.get("speed") or 0), 0), 10**9) / 1000 / len(names) or None
-    if all(re.fullmatch("cxi[0-9]+", name) for name in names):  # libfabric's names
-        return [Nic(n, "Slingshot", (pci.address,), None, True, rate, device=n) for n in names]
+    megabits = min(max(int(net.get("speed") or 0), 0), 10**9)
+    rate = megabits / 1000 / len(names) or None
+
+    def nic(name: str, kind: str, port: int | None = None, device: str | None = None) -> Nic:
+        return Nic(
+            name=name,
+            kind=kind,
+            addresses=(pci.address,),
+            port=port,
+            up=True,
+            rate=rate,
+            device=device,
+        )
+
+    if all(re.fullmatch("cxi[0-9]+", name) for name in names):  # These are libfabric's names.
+        return [nic(name, "Slingshot", device=name) for name in names]
+    # NCCL gives sockets port 0. Its other numbers count on through all of an adapter's functions,
+    # so they are not the ports' own.
     if int(net.get("port") or 0):
-        return [Nic(name, rdma_kind(pci, None), (pci.address,), 1, True, rate) for name in names]
-    return [
-        Nic(name, interface_kind(pci, name), (pci.address,), None, True, rate) for name in names
-    ]
+        return [nic(name, rdma_kind(pci, None), port=1) for name in names]
+    return [nic(name, interface_kind(pci, name)) for name in names]
+
+
+def _prefer_data_direct(nics: list[Nic]) -> tuple[Nic, ...]:
+    """Return the NICs, with an adapter's Data Direct path in place of its ordinary one.
+
+    That is the path to a GPU. NCCL lists it under the adapter's name followed by _dma.
+    """
+    direct = {nic.name.removesuffix("_dma") for nic in nics if nic.name.endswith("_dma")}
+    kept = (nic for nic in nics if nic.name not in direct)
+    return tuple(nic._replace(name=nic.name.removesuffix("_dma")) for nic in kept)

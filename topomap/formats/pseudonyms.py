@@ -11,13 +11,14 @@ _GPU_ID = re.compile(r"(?<![0-9a-z])((?:MIG-)?(?:GPU|MIG)-)([0-9a-f][0-9a-f-]*)"
 
 
 class Pseudonyms:
-    """Pseudonyms are counters, so nothing can be recovered from them."""
+    """Makes up names for one recording. They are counters, so they give nothing away."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}
-        self._gpu_ids: dict[str, str] = {}  # by the real id's hex digits
+        self._gpu_ids: dict[str, str] = {}  # each GPU's pseudonym, by its real id's hex digits
 
     def _number(self, secret: str) -> int:
+        """Return the number that stands for a secret: 1 for the first one met, and so on."""
         return self._numbers.setdefault(secret.lower(), len(self._numbers) + 1)
 
     def _uuid(self, real: str) -> str:
@@ -27,16 +28,23 @@ class Pseudonyms:
         )
 
     def _kfd_id(self, real: int) -> int:
-        fake = real and self._number(f"{real:016x}") << 32
+        """Return the pseudonym for one of KFD's 64-bit ids. 0 means no id, and stays 0."""
+        fake = self._number(f"{real:016x}") << 32 if real else 0
         self._gpu_ids[f"{real:016x}"] = f"{fake:016x}"
         return fake
 
+    def _hardware_address(self, real: str) -> str:
+        """Return a pseudonym with as many hex digits as the real address has."""
+        return f"{self._number(real):0{len(real)}x}"
+
     def text(self, text: str) -> str:
+        """Return `text` with pseudonyms for its UUIDs, hardware addresses and KFD ids."""
         text = _UUID.sub(lambda match: self._uuid(match[0]), text)
-        text = _HARDWARE_ADDRESS.sub(lambda m: f"{self._number(m[0]):0{len(m[0])}x}", text)
+        text = _HARDWARE_ADDRESS.sub(lambda match: self._hardware_address(match[0]), text)
         return _KFD_ID.sub(lambda match: f"{match[1]} {self._kfd_id(int(match[2]))}", text)
 
     def json(self, value: Any) -> Any:
+        """Return a JSON value with `text` applied to all its strings except the keys."""
         if isinstance(value, dict):
             return {key: self.json(item) for key, item in value.items()}
         if isinstance(value, list):
@@ -44,26 +52,33 @@ class Pseudonyms:
         return self.text(value) if isinstance(value, str) else value
 
     def group(self, name: str) -> str:
-        """A cgroup's name, which may hold a user, a job or a container."""
+        """Return a pseudonym for a cgroup's name, which may hold a user, a job or a container."""
         return f"group{self._number('/' + name)}"
 
     def device_list(self, value: str) -> str:
-        """A *_VISIBLE_DEVICES value that picks the same devices. Call it after `text`."""
+        """Return a *_VISIBLE_DEVICES value that picks the same devices by their pseudonyms.
 
+        Call this only after `text` has met the GPUs' ids, since an entry may be the start of one.
+        """
         if "/" in value and not _GPU_ID.search(value):  # A folder may be named after a user.
             return f"/folder{self._number(value)}"
-
-        def replace(match: re.Match[str]) -> str:
-            digits = match[2].replace("-", "").lower()
-            fits = [fake for real, fake in self._gpu_ids.items() if real.startswith(digits)]
-            if not fits:
-                return match[1] + (self._uuid(digits) if len(digits) == 32 else "ffffffff")
-            return match[1] + (fits[0] if len(fits) == 1 else "0")  # "0" starts every pseudonym
-
-        entries = value.split(",")
         return ",".join(
-            _GPU_ID.sub(replace, e) if _GPU_ID.search(e) else self.text(e) for e in entries
+            _GPU_ID.sub(self._gpu_id, entry) if _GPU_ID.search(entry) else self.text(entry)
+            for entry in value.split(",")
         )
+
+    def _gpu_id(self, match: re.Match[str]) -> str:
+        """Return a pseudonym for a GPU's id or its start, which may fit one, many or no GPUs."""
+        prefix = match[1]
+        digits = match[2].replace("-", "").lower()
+        fits = [fake for real, fake in self._gpu_ids.items() if real.startswith(digits)]
+        if len(fits) == 1:
+            return prefix + fits[0]
+        if fits:
+            return prefix + "0"  # Every pseudonym starts with 0, so this is ambiguous too.
+        if len(digits) == 32:
+            return prefix + self._uuid(digits)
+        return prefix + "ffffffff"  # No pseudonym starts like this.
 
 
 class RealNames(Pseudonyms):

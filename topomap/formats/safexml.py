@@ -12,6 +12,7 @@ ELEMENT_LIMIT = 200_000
 
 
 def is_xml(data: bytes) -> bool:
+    """Return whether a file starts as XML does, in UTF-8 or UTF-16."""
     return _trimmed(data).startswith(
         (b"<", codecs.BOM_UTF16_LE + b"<", codecs.BOM_UTF16_BE + b"\0<")
     )
@@ -22,6 +23,7 @@ def _trimmed(data: bytes) -> bytes:
 
 
 def parse_xml(data: bytes, name: str) -> Element:
+    """Return a document's root element. Raises FormatError, which calls the file `name`."""
     if len(data) > SIZE_LIMIT:
         raise FormatError(f"{name} is past the limit of {SIZE_LIMIT >> 20} MiB for XML")
     builder = TreeBuilder()

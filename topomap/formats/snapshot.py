@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from topomap.formats.pseudonyms import Pseudonyms
-from topomap.model.address import as_address
+from topomap.model.address import PciAddress, as_address
 from topomap.sysfs import cgroup, network, pci
 from topomap.sysfs.access import DeviceFiles
 from topomap.sysfs.cpus import CPU
@@ -20,7 +20,8 @@ from topomap.sysfs.numa import NODE
 from topomap.sysfs.tree import MemoryTree
 from topomap.vendors import VENDORS
 
-# In a folder's name, "#" stands for any number and "*" for any name.
+# The files to copy, by a pattern for their folder. In a pattern, "#" stands for any number and "*"
+# for any name.
 _FILES = {
     CPU: "online offline present possible isolated nohz_full",
     f"{CPU}/cpu0": "acpi_cppc/highest_perf",
@@ -38,6 +39,7 @@ _FILES = {
     f"{NODE}/node#/access#/initiators": "read_bandwidth read_latency write_bandwidth write_latency",
     "proc": "meminfo sys/kernel/numa_balancing",
 }
+# These folders are kept even if they are empty.
 _FOLDERS = (
     f"{CPU}/cpu#",
     f"{CPU}/cpu#/topology",
@@ -50,14 +52,18 @@ _PCI_FILES = (
     "local_cpus local_cpulist numa_node max_link_speed power/runtime_status "
     "aer_dev_correctable aer_dev_nonfatal aer_dev_fatal iommu_group/type removable "
 ) + " ".join(vendor.recorded_attributes for vendor in VENDORS)
-_WAKING_FILES = " ".join((*pci.WAKING_ATTRIBUTES, *(v.waking_attributes for v in VENDORS)))
+# Reading these files of a PCI device would wake it.
+_WAKING_FILES = " ".join(
+    (*pci.WAKING_ATTRIBUTES, *(vendor.waking_attributes for vendor in VENDORS))
+)
+# The files of each entry in /sys/class, by a pattern for their folder within the entry.
 _NAME_FILES = {"": "operstate speed node_type ibdev fw_ver", "ports/#": "state rate link_layer"}
 # Only these lines are kept: others hold serial numbers on some machines.
 _LINES = {"proc/cpuinfo": r"(processor|vendor_id|cpu family|model|model name)\s*:|$"}
 
 
 class Snapshot:
-    """The copy, as `tree`."""
+    """Copies a machine's files as soon as it is made. The copy is the attribute `tree`."""
 
     def __init__(self, files: Files, pseudonyms: Pseudonyms) -> None:
         self.tree = MemoryTree()
@@ -65,11 +71,7 @@ class Snapshot:
         self._pseudonyms = pseudonyms
         self._copy_fixed(_FOLDERS, _FILES, _LINES)
         self._health = Health(files)
-        if (
-            self._health.has_hypervisor
-            and (lines := self.tree.files.get("proc/cpuinfo")) is not None
-        ):
-            self.tree.add_file("proc/cpuinfo", lines + b"flags\t: hypervisor\n")
+        self._copy_hypervisor_flag()
         self._copy_pci()
         self._copy_names()
         self._copy_network()
@@ -77,12 +79,19 @@ class Snapshot:
         for vendor in VENDORS:
             self._copy_fixed(vendor.recorded_folders, vendor.recorded_files, vendor.recorded_lines)
 
+    def _copy_hypervisor_flag(self) -> None:
+        """Add the one CPU flag that topomap reads to the copy of cpuinfo, which has no others."""
+        lines = self.tree.files.get("proc/cpuinfo")
+        if self._health.has_hypervisor and lines is not None:
+            self.tree.add_file("proc/cpuinfo", lines + b"flags\t: hypervisor\n")
+
     def _copy_fixed(
         self, folders: Iterable[str], files: Mapping[str, str], lines: Mapping[str, str]
     ) -> None:
+        """Copy what three tables name. They have the forms of `_FOLDERS`, `_FILES` and `_LINES`."""
         for pattern in folders:
             for folder in self._expand(pattern):
-                self.tree.add_folder(self.tree.resolve(folder))  # it may be below a copied link
+                self.tree.add_folder(self.tree.resolve(folder))  # It may be below a copied link.
         for pattern, names in files.items():
             self._copy_all(pattern, names)
         for pattern, wanted in lines.items():
@@ -90,11 +99,15 @@ class Snapshot:
                 self._copy(path, keep=re.compile(wanted).match)
 
     def _expand(self, pattern: str, base: str = "") -> Iterator[str]:
+        """Yield the existing paths that fit a pattern, which starts at the folder `base`."""
         head, _, tail = pattern.partition("/")
         if head.endswith("#"):
-            names = [f"{head[:-1]}{n}" for n in self._files.numbered(base, head[:-1])]
+            prefix = head.removesuffix("#")
+            names = [f"{prefix}{number}" for number in self._files.numbered(base, prefix)]
+        elif head == "*":
+            names = self._files.list(base)
         else:
-            names = self._files.list(base) if head == "*" else [head]
+            names = [head]
         for name in names:
             path = posixpath.join(base, name).rstrip("/")
             if tail:
@@ -103,6 +116,7 @@ class Snapshot:
                 yield path
 
     def _copy_all(self, pattern: str, names: str, base: str = "") -> None:
+        """Copy the files with these space-separated names from each folder that fits a pattern."""
         for folder in self._expand(pattern, base):
             for name in names.split():
                 self._copy(f"{folder}/{name}")
@@ -110,6 +124,10 @@ class Snapshot:
     def _copy(
         self, path: str, to: str = "", keep: Callable[[str], object] = lambda _: True
     ) -> None:
+        """Copy the lines of a file that `keep` accepts, to the same path unless `to` gives another.
+
+        A missing file is skipped. Of an unreadable file, the copy keeps the error.
+        """
         try:
             text = self._files.tree.read(path).decode(errors="replace")
         except (FileNotFoundError, NotADirectoryError):
@@ -123,11 +141,15 @@ class Snapshot:
             )
 
     def _copy_link(self, path: str) -> str | None:
-        """Copy a link to a folder, or a folder that stands in for one. Returns the real path."""
+        """Copy a link to a folder, or a folder that stands in for such a link.
+
+        Returns the folder's real path, or None if it is missing or outside sys/.
+        """
         real = self._files.resolve(path)
         if not real or not real.startswith("sys/"):
             return None
-        source, target = self._pseudonyms.text(path), self._pseudonyms.text(real)
+        source = self._pseudonyms.text(path)
+        target = self._pseudonyms.text(real)
         if real != path:
             relative = posixpath.relpath(f"/{target}", f"/{posixpath.dirname(source)}")
             self.tree.add_link(source, relative)
@@ -139,41 +161,61 @@ class Snapshot:
     def _copy_pci(self) -> None:
         for name in self._files.list(pci.PCI):
             address = as_address(name)
-            if not address or not (folder := self._copy_link(f"{pci.PCI}/{name}")):
+            if not address:
                 continue
-            self._copy_all("", _PCI_FILES, folder)
-            if not pci.is_asleep(self._files, address):
-                self._copy_all("", _WAKING_FILES, folder)
-            for link in ("driver", "physfn"):
-                self._copy_link(f"{folder}/{link}")
-            if self._files.exists(f"{folder}/iommu_group"):
-                self.tree.add_folder(self._pseudonyms.text(f"{folder}/iommu_group"))
-            if driver := pci.read_driver(self._files, address):
-                if self._pseudonyms.text(link := f"{folder}/driver") not in self.tree.links:
-                    # The source's link leads nowhere, but still names the driver.
-                    self.tree.add_link(
-                        self._pseudonyms.text(link), f"/sys/bus/pci/drivers/{driver}"
-                    )
-                self._copy(f"sys/module/{driver}/version")
-            is_bridge = (self._files.get(f"{folder}/class", str) or "").startswith("0x0604")
-            if is_bridge and (control := self._health.acs_control(address)) is not None:
-                path = self._pseudonyms.text(f"{folder}/{ACS_FILE}")
-                self.tree.add_file(path, b"0x%04x\n" % control)
-            if (self._files.get(f"{folder}/class", str) or "").startswith(("0x03", "0x12")):
-                for irq in self._files.numbered(f"{folder}/msi_irqs"):
-                    self._copy(f"{folder}/msi_irqs/{irq}")
-                for irq in pci.read_interrupts(self._files, address):
-                    self._copy_all(f"proc/irq/{irq}", "effective_affinity_list smp_affinity_list")
+            if folder := self._copy_link(f"{pci.PCI}/{name}"):
+                self._copy_pci_device(address, folder)
+
+    def _copy_pci_device(self, address: PciAddress, folder: str) -> None:
+        self._copy_all("", _PCI_FILES, folder)
+        if not pci.is_asleep(self._files, address):
+            self._copy_all("", _WAKING_FILES, folder)
+        for link in ("driver", "physfn"):
+            self._copy_link(f"{folder}/{link}")
+        if self._files.exists(f"{folder}/iommu_group"):
+            self.tree.add_folder(self._pseudonyms.text(f"{folder}/iommu_group"))
+        self._copy_driver(address, folder)
+        if self._class_starts_with(folder, "0x0604"):  # a bridge
+            self._copy_acs(address, folder)
+        if self._class_starts_with(folder, "0x03", "0x12"):  # a GPU or an accelerator
+            self._copy_interrupts(address, folder)
+
+    def _class_starts_with(self, folder: str, *prefixes: str) -> bool:
+        return (self._files.get(f"{folder}/class", str) or "").startswith(prefixes)
+
+    def _copy_driver(self, address: PciAddress, folder: str) -> None:
+        """Keep the name and the version of a device's driver."""
+        driver = pci.read_driver(self._files, address)
+        if not driver:
+            return
+        link = self._pseudonyms.text(f"{folder}/driver")
+        if link not in self.tree.links:  # The source's link leads nowhere, but names the driver.
+            self.tree.add_link(link, f"/sys/bus/pci/drivers/{driver}")
+        self._copy(f"sys/module/{driver}/version")
+
+    def _copy_acs(self, address: PciAddress, folder: str) -> None:
+        """Keep a bridge's ACS control register, without the rest of its configuration space."""
+        control = self._health.acs_control(address)
+        if control is not None:
+            path = self._pseudonyms.text(f"{folder}/{ACS_FILE}")
+            self.tree.add_file(path, b"0x%04x\n" % control)
+
+    def _copy_interrupts(self, address: PciAddress, folder: str) -> None:
+        for irq in self._files.numbered(f"{folder}/msi_irqs"):
+            self._copy(f"{folder}/msi_irqs/{irq}")
+        for irq in pci.read_interrupts(self._files, address):
+            self._copy_all(f"proc/irq/{irq}", "effective_affinity_list smp_affinity_list")
 
     def _copy_names(self) -> None:
+        """Copy the entries of /sys/class that name a PCI device."""
         for kind, (_, pattern) in CLASSES.items():
             for name in self._files.list(f"sys/class/{kind}"):
-                if re.fullmatch(pattern, name) and pci.owner(
-                    self._files, f"sys/class/{kind}/{name}"
-                ):
-                    self._copy_entry(f"sys/class/{kind}/{name}")
+                path = f"sys/class/{kind}/{name}"
+                if re.fullmatch(pattern, name) and pci.owner(self._files, path):
+                    self._copy_entry(path)
 
     def _copy_entry(self, path: str) -> str | None:
+        """Copy one entry of /sys/class. Returns its real path, or None if it was not copied."""
         if folder := self._copy_link(path):
             self._copy_link(f"{folder}/device")
             for below, names in _NAME_FILES.items():
@@ -181,31 +223,43 @@ class Snapshot:
         return folder
 
     def _copy_network(self) -> None:
-        """Bonds and VLANs, which interfaces have an address, and which device files may be opened.
+        """Copy bonds and VLANs, which interfaces have an address, and the NICs' device files.
 
         Other virtual interfaces, which are often named after containers, stay behind.
         """
-        files, dev = self._files, DeviceFiles(self._files)
-        stacks = network.read_stacks(files)
-        for name, below in stacks.items():
-            folder = self._copy_entry(f"{network.NET}/{name}")
-            for link in ("master", *(f"lower_{member}" for member in below)):
-                if files.target(f"{folder}/{link}"):
-                    to = self._pseudonyms.text(link.removeprefix("lower_"))
-                    self.tree.add_link(self._pseudonyms.text(f"{folder}/{link}"), f"../{to}")
-        if (addressed := network.read_addressed(files)) is not None:
+        dev = DeviceFiles(self._files)
+        stacks = network.read_stacks(self._files)
+        for name, stack in stacks.items():
+            self._copy_interface(name, stack)
+        addressed = network.read_addressed(self._files)
+        if addressed is not None:
             lines = "".join(f"{name}\t00000000\n" for name in stacks if name in addressed)
             self.tree.add_file(network.ROUTES, self._pseudonyms.text(lines).encode())
-        for entries, folder in ((network.VERBS, "infiniband/"), (network.CXI, "")):
-            for name in files.list(entries):
-                if pci.owner(files, f"{entries}/{name}") and self._copy_entry(f"{entries}/{name}"):
-                    if dev.denies(folder + name, folder[:-1] or "cxi"):
-                        self.tree.add_unreadable(f"dev/{folder}{name}", errno.EACCES)
-                    else:
-                        self.tree.add_file(f"dev/{folder}{name}", b"")
+        self._copy_device_files(dev, network.VERBS, folder="infiniband/", family="infiniband")
+        self._copy_device_files(dev, network.CXI, folder="", family="cxi")
+
+    def _copy_interface(self, name: str, stack: Iterable[str]) -> None:
+        """Copy an interface, with its links to its master and to the interfaces below it."""
+        folder = self._copy_entry(f"{network.NET}/{name}")
+        for link in ("master", *(f"lower_{member}" for member in stack)):
+            if self._files.target(f"{folder}/{link}"):
+                to = self._pseudonyms.text(link.removeprefix("lower_"))
+                self.tree.add_link(self._pseudonyms.text(f"{folder}/{link}"), f"../{to}")
+
+    def _copy_device_files(self, dev: DeviceFiles, entries: str, folder: str, family: str) -> None:
+        """Copy a class's `entries`, and whether each one's file in /dev/`folder` may be opened."""
+        for name in self._files.list(entries):
+            path = f"{entries}/{name}"
+            if not pci.owner(self._files, path) or not self._copy_entry(path):
+                continue
+            if dev.denies(folder + name, family):
+                self.tree.add_unreadable(f"dev/{folder}{name}", errno.EACCES)
+            else:
+                self.tree.add_file(f"dev/{folder}{name}", b"")
 
     def _copy_cgroups(self) -> None:
         """Copy the process's cpuset and cpu groups, renamed, to their usual mount points."""
+        # The lines of /proc/self/cgroup and /proc/mounts. Under v2 both controllers give the same.
         groups: dict[str, None] = {}
         mounts: dict[str, None] = {}
         names = (*cgroup.CPU_FILES, *cgroup.NODE_FILES, *cgroup.QUOTA_FILES, "cgroup.controllers")
@@ -218,9 +272,15 @@ class Snapshot:
                 for name in names:
                     self._copy(f"{source}/{name}", f"{target}/{name}")
             path = "/" + "/".join(group)
-            groups[f"0::{path}\n" if unified else f"1:{controller}:{path}\n"] = None
-            bare = self._files.exists(f"{hierarchy.mount.path}/cpus")
-            options = "cgroup2 rw" if unified else f"cgroup rw,{controller}" + ",noprefix" * bare
+            lacks_prefixes = self._files.exists(f"{hierarchy.mount.path}/cpus")
+            if unified:
+                groups[f"0::{path}\n"] = None
+                options = "cgroup2 rw"
+            else:
+                groups[f"1:{controller}:{path}\n"] = None
+                options = f"cgroup rw,{controller}"
+                if lacks_prefixes:
+                    options += ",noprefix"
             mounts[f"cgroup /{point} {options} 0 0\n"] = None
             if controller == "cpuset":
                 self.tree.add_file("proc/self/cpuset", f"{path}\n".encode())

@@ -19,13 +19,17 @@ _PLATFORMS = [{"name": str, "vendor": str, "version": str, "devices": [_CL_DEVIC
 
 
 def shape_of(question: str) -> object:
-    """The shape of an answer. None for one that recordings do not keep."""
+    """Return the shape of the answer to a question, or None if recordings do not keep it."""
     shapes = {name: shape for vendor in VENDORS for name, shape in vendor.questions.items()}
     return {**shapes, "opencl": _PLATFORMS, "icd": icd.SHAPE}.get(question)
 
 
 def conforms(value: object, shape: Any) -> bool:
-    """Whether JSON has a shape. Keys that the shape does not name are allowed."""
+    """Return whether a JSON value has a shape. Keys that the shape does not name are allowed.
+
+    >>> conforms({"ids": [1, 2], "more": 0}, {"ids": [int]}), conforms(1, (str, None))
+    (True, False)
+    """
     if isinstance(shape, tuple):
         return any(conforms(value, choice) for choice in shape)
     if isinstance(shape, list):
@@ -40,20 +44,27 @@ def conforms(value: object, shape: Any) -> bool:
 
 
 def decode_platforms(data: Any) -> tuple[ClPlatform, ...]:
-    def device(platform: int, position: int, entry: Any) -> ClDevice:
-        # hwloc's files can skip numbers, so their devices carry their own.
-        selector = printable(f"opencl{platform}d{entry.get('index', position)}")
-        name = printable(entry["name"])
-        return ClDevice(
-            selector, name, entry["kind"], entry["bus"], entry["uuid"], entry["properties"]
-        )
+    """Return the platforms and devices in the JSON answer to the question "opencl"."""
+    return tuple(_decode_platform(number, entry) for number, entry in enumerate(data))
 
-    return tuple(
-        ClPlatform(
-            printable(platform["name"]),
-            printable(platform["vendor"]),
-            printable(platform["version"]),
-            tuple(device(p, d, entry) for d, entry in enumerate(platform["devices"])),
-        )
-        for p, platform in enumerate(data)
+
+def _decode_platform(number: int, entry: Any) -> ClPlatform:
+    devices = enumerate(entry["devices"])
+    return ClPlatform(
+        name=printable(entry["name"]),
+        vendor=printable(entry["vendor"]),
+        version=printable(entry["version"]),
+        devices=tuple(_decode_device(number, position, device) for position, device in devices),
+    )
+
+
+def _decode_device(platform: int, position: int, entry: Any) -> ClDevice:
+    number = entry.get("index", position)  # hwloc's files can skip numbers, so they give their own.
+    return ClDevice(
+        selector=printable(f"opencl{platform}d{number}"),
+        name=printable(entry["name"]),
+        kind=entry["kind"],
+        bus=entry["bus"],
+        uuid=entry["uuid"],
+        properties=entry["properties"],
     )

@@ -7,7 +7,8 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 
-SHAPE = [{"file": str, "library": str, "error": str, "crashed": bool}]  # of `find_faults`
+# The JSON shape of what `find_faults` returns.
+SHAPE = [{"file": str, "library": str, "error": str, "crashed": bool}]
 
 
 def registered(env: Mapping[str, str]) -> dict[str, str]:
@@ -22,7 +23,7 @@ def named(env: Mapping[str, str]) -> dict[str, str]:
     """Return the libraries that only the loader's variables bring in, each with its variable."""
     found = dict.fromkeys(env.get("OCL_ICD_FILENAMES", "").split(":"), "OCL_ICD_FILENAMES")
     chosen = env.get("OCL_ICD_VENDORS", "")
-    if not os.path.isdir(chosen):  # It is one library, or one .icd file.
+    if not os.path.isdir(chosen):  # The variable names one library, or one .icd file.
         is_file = chosen.endswith(".icd")
         library = _library_in(os.path.join(_folder(env), chosen)) if is_file else chosen
         found[library] = "OCL_ICD_VENDORS"
@@ -30,13 +31,15 @@ def named(env: Mapping[str, str]) -> dict[str, str]:
 
 
 def _folder(env: Mapping[str, str]) -> str:
+    """Return the folder in which the loader looks for .icd files."""
     chosen = env.get("OCL_ICD_VENDORS", "")
-    return (
-        chosen if os.path.isdir(chosen) else env.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors"
-    )
+    if os.path.isdir(chosen):
+        return chosen
+    return env.get("OPENCL_VENDOR_PATH") or "/etc/OpenCL/vendors"
 
 
 def _library_in(file: str) -> str:
+    """Return the library that an .icd file names, or "" if the file cannot be read."""
     with contextlib.suppress(OSError), open(file, errors="replace", newline="\n") as text:
         return text.readline().removesuffix("\n")  # The loader keeps spaces, and a CR.
     return ""
@@ -52,14 +55,18 @@ def _in_use(env: Mapping[str, str]) -> Iterator[tuple[str, str]]:
 
 def loading_errors() -> dict[str, str]:
     """Load each library as the loader would, and return the errors. This runs in a child."""
-    import ctypes
+    import ctypes  # Only the child needs it.
 
     # A driver has to load beside the libraries that pyopencl brings, such as an older libstdc++.
     import pyopencl  # noqa: F401
 
-    libc, errors = ctypes.CDLL(None), {}
-    libc.dlopen.restype, libc.dlerror.restype = ctypes.c_void_p, ctypes.c_char_p
-    dlopen, dlerror = libc.dlopen, libc.dlerror
+    libc = ctypes.CDLL(None)
+    # Both are looked up first, since a lookup would clear the error that `dlerror` returns.
+    dlopen = libc.dlopen
+    dlerror = libc.dlerror
+    dlopen.restype = ctypes.c_void_p
+    dlerror.restype = ctypes.c_char_p
+    errors = {}
     for _, library in _in_use(os.environ):
         if not dlopen(os.fsencode(library), os.RTLD_LAZY):
             errors[library] = os.fsdecode(dlerror() or b"it cannot be loaded")
@@ -68,17 +75,22 @@ def loading_errors() -> dict[str, str]:
 
 def find_faults(env: Mapping[str, str], timeout: float, crashed: bool) -> list[dict[str, object]]:
     """Return the drivers that cannot load and, if OpenCL `crashed`, those that crash or hang."""
-    from topomap.probe.live import ask_child
+    from topomap.probe.live import ask_child  # It needs subprocess.
 
     drivers = list(_in_use(env))
-    errors = (ask_child("loading", env, timeout).data if drivers else None) or {}
+    if not drivers:
+        return []
+    errors = ask_child("loading", env, timeout).data or {}
     faults: list[dict[str, object]] = []
     for file, library in drivers:
-        error, is_culprit = errors.get(library), False
+        error = errors.get(library)
+        is_culprit = False
         if crashed and not error:
             alone = {**env, "OCL_ICD_VENDORS": library, "OCL_ICD_FILENAMES": ""}
             answer = ask_child("opencl", alone, timeout)
-            error, is_culprit = answer.error if answer.crashed else None, answer.crashed
+            if answer.crashed:
+                error = answer.error
+                is_culprit = True
         if error:
             faults.append({"file": file, "library": library, "error": error, "crashed": is_culprit})
     return faults

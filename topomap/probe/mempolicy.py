@@ -8,12 +8,25 @@ from collections.abc import Iterable
 
 from topomap.sysfs.tree import os_error
 
-PREFERRED, BIND, INTERLEAVE, LOCAL, PREFERRED_MANY = 1, 2, 3, 4, 5
-NAMES = {0: None, BIND: "bind", INTERLEAVE: "interleave", LOCAL: "local"}
-NAMES |= dict.fromkeys((PREFERRED, PREFERRED_MANY), "preferred")
+# The kernel's modes, and topomap's name for each. Mode 0 is the default policy.
+PREFERRED = 1
+BIND = 2
+INTERLEAVE = 3
+LOCAL = 4
+PREFERRED_MANY = 5
+NAMES = {
+    0: None,
+    BIND: "bind",
+    INTERLEAVE: "interleave",
+    LOCAL: "local",
+    PREFERRED: "preferred",
+    PREFERRED_MANY: "preferred",
+}
 
+# The system calls, and their numbers in the same order on each architecture.
 _CALLS = ("mbind", "set_mempolicy", "get_mempolicy", "migrate_pages", "move_pages")
-_GENERIC, _POWER = (235, 237, 236, 238, 239), (259, 261, 260, 258, 301)
+_GENERIC = (235, 237, 236, 238, 239)
+_POWER = (259, 261, 260, 258, 301)
 _NUMBERS = {
     "x86_64": (237, 238, 239, 256, 279),
     "aarch64": _GENERIC,
@@ -29,13 +42,16 @@ _MAXNODE = _NODES + 1  # the kernel reads one bit fewer than it is told
 
 
 def get_policy() -> tuple[int, tuple[int, ...]]:
-    """The calling thread's mode, flags included, and its nodes."""
-    mode, mask = ctypes.c_int(), _Mask()
+    """Return the mode of the calling thread's policy, including its flags, and its nodes."""
+    mode = ctypes.c_int()
+    mask = _Mask()
     _call("get_mempolicy", ctypes.byref(mode), mask, _MAXNODE, 0, 0)
-    return mode.value, tuple(n for n in range(_NODES) if mask[n // 64] >> n % 64 & 1)
+    nodes = tuple(node for node in range(_NODES) if mask[node // 64] & (1 << node % 64))
+    return mode.value, nodes
 
 
 def set_policy(mode: int, nodes: Iterable[int]) -> None:
+    """Set the policy for the pages that the calling thread touches from now on."""
     _call("set_mempolicy", mode, _mask(nodes), _MAXNODE)
 
 
@@ -50,7 +66,11 @@ def mbind(addresses: range, mode: int, nodes: Iterable[int]) -> None:
 
 
 def move_pages(count: int, pages: int, nodes: int, status: int) -> None:
-    """For this process. The last three are the addresses of arrays; with no `nodes`, it looks."""
+    """Move `count` of this process's pages to other nodes or, if `nodes` is 0, only locate them.
+
+    `pages`, `nodes` and `status` are the addresses of arrays. The kernel writes each page's node,
+    or a negative errno, into `status`.
+    """
     _call("move_pages", 0, count, pages, nodes, status, 0)
 
 
@@ -62,11 +82,16 @@ def _mask(nodes: Iterable[int]) -> ctypes.Array[ctypes.c_uint64]:
 
 
 def _call(name: str, *arguments: object) -> int:
+    """Make a system call and return its result. Raises OSError, with ENOSYS if it is unknown."""
     # A 32-bit Python on a 64-bit kernel would need other numbers.
     supported = sys.platform == "linux" and sys.maxsize > 1 << 32
-    if not supported or not (numbers := SYSCALLS.get(os.uname().machine)):
+    numbers = SYSCALLS.get(os.uname().machine) if supported else None
+    if not numbers:
         raise os_error(errno.ENOSYS)
-    values = [ctypes.c_long(a) if isinstance(a, int) else a for a in (numbers[name], *arguments)]
+    values = [
+        ctypes.c_long(argument) if isinstance(argument, int) else argument
+        for argument in (numbers[name], *arguments)
+    ]
     result: int = ctypes.CDLL(None, use_errno=True).syscall(*values)
     if result < 0:
         raise os_error(ctypes.get_errno())

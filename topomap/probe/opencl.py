@@ -17,7 +17,7 @@ _PLATFORM_NOT_FOUND_KHR = -1001
 
 
 def list_devices() -> list[tuple[cl.Platform, list[cl.Device]]]:
-    """Every platform with its devices, in pyopencl's order."""
+    """Return every platform with its devices, in pyopencl's order."""
     try:
         platforms = cl.get_platforms()
     except cl.Error as error:
@@ -28,11 +28,11 @@ def list_devices() -> list[tuple[cl.Platform, list[cl.Device]]]:
 
 
 def named_devices() -> dict[str, cl.Device]:
-    """Every device by its name, such as opencl0d1."""
+    """Return every device by its name, such as opencl0d1."""
     return {
-        f"opencl{p}d{d}": device
-        for p, (_, devices) in enumerate(list_devices())
-        for d, device in enumerate(devices)
+        f"opencl{platform_number}d{device_number}": device
+        for platform_number, (_, devices) in enumerate(list_devices())
+        for device_number, device in enumerate(devices)
     }
 
 
@@ -44,6 +44,7 @@ def _devices_of(platform: cl.Platform) -> list[cl.Device]:
 
 
 def describe_platforms() -> list[dict[str, object]]:
+    """Return every platform and device as JSON, in the form that `decode_platforms` reads."""
     return [
         {
             "name": _ask(platform, cl.platform_info.NAME) or "",
@@ -59,10 +60,16 @@ def _describe(device: cl.Device) -> dict[str, object]:
     answers = ((name, _ask(device, query)) for name, query in queries().items())
     properties = dict(as_property(name, value) for name, value in answers if value is not None)
     types = str(properties.get("CL_DEVICE_TYPE"))
+    if "GPU" in types:
+        kind = "gpu"
+    elif "CPU" in types:
+        kind = "cpu"
+    else:
+        kind = "accelerator"
     identity = _ask_khronos(device, _UUID_KHR, 16)
     return {
         "name": properties.get("CL_DEVICE_NAME", ""),
-        "kind": "gpu" if "GPU" in types else "cpu" if "CPU" in types else "accelerator",
+        "kind": kind,
         "bus": _bus(device),
         "uuid": str(uuid.UUID(bytes=identity)) if identity and any(identity) else None,
         "properties": properties,
@@ -70,13 +77,15 @@ def _describe(device: cl.Device) -> dict[str, object]:
 
 
 def _bus(device: cl.Device) -> dict[str, list[int]]:
+    """Return what each query for a PCI address says of a device, as in `ClDevice.bus`."""
     info = cl.device_info
     bus = {}
     if khr := _ask_khronos(device, _PCI_BUS_INFO_KHR, 16):
         bus["khr"] = list(struct.unpack("4I", khr))
     amd = _ask(device, info.TOPOLOGY_AMD)
     if amd is not None and amd.type == _TOPOLOGY_TYPE_PCIE_AMD:
-        bus["amd"] = [field & 0xFF for field in (amd.bus, amd.device, amd.function)]  # signed
+        # AMD's fields are signed bytes.
+        bus["amd"] = [field & 0xFF for field in (amd.bus, amd.device, amd.function)]
     queries = (info.PCI_BUS_ID_NV, info.PCI_SLOT_ID_NV, info.PCI_DOMAIN_ID_NV)
     nv = [_ask(device, query) for query in queries]
     if None not in nv[:2]:
@@ -85,6 +94,7 @@ def _bus(device: cl.Device) -> dict[str, list[int]]:
 
 
 def _ask(subject: Any, query: int) -> Any:
+    """Return a platform's or a device's answer to a query, or None if it gives none."""
     try:
         return subject.get_info(query)
     except (cl.Error, UnicodeDecodeError):
@@ -92,7 +102,10 @@ def _ask(subject: Any, query: int) -> Any:
 
 
 def _ask_khronos(device: cl.Device, query: int, size: int) -> bytes | None:
-    """pyopencl refuses these queries itself, without asking the driver."""
+    """Return a device's answer to a Khronos query, or None unless it has exactly `size` bytes.
+
+    This goes through ctypes, because pyopencl refuses these queries without asking the driver.
+    """
     answer = ctypes.create_string_buffer(size)
     written = ctypes.c_size_t(size)
     status = _get_device_info()(device.int_ptr, query, size, answer, ctypes.byref(written))
@@ -101,6 +114,7 @@ def _ask_khronos(device: cl.Device, query: int, size: int) -> bytes | None:
 
 @functools.cache
 def _get_device_info() -> Any:
+    """Return clGetDeviceInfo from the loader that pyopencl uses."""
     # The wheel bundles a loader of its own, which only its extension module leads to.
     function = ctypes.CDLL(cl._cl.__file__).clGetDeviceInfo
     pointer = ctypes.c_void_p

@@ -8,7 +8,9 @@ import pyopencl as cl
 
 from topomap.model.opencl import Property
 
+# These queries are not asked, since their answers are objects or say nothing of the hardware.
 _OBJECTS = ("PLATFORM", "PARENT_DEVICE", "REFERENCE_COUNT", "TOPOLOGY_AMD")
+# This matches the names of the properties that are true or false.
 _BOOLEAN = (
     r".*(_SUPPORT|_SUPPORTED_AMD|AVAILABLE|_FORWARD_PROGRESS|_USER_SYNC)|ENDIAN_LITTLE"
     r"|HOST_UNIFIED_MEMORY|(GPU_OVERLAP|INTEGRATED_MEMORY|KERNEL_EXEC_TIMEOUT)_NV"
@@ -16,10 +18,16 @@ _BOOLEAN = (
 
 
 def _flags(prefix: str, names: str) -> Callable[[int], list[str]]:
-    return lambda bits: [prefix + name for n, name in enumerate(names.split()) if bits >> n & 1]
+    """Return a function that names a bit field's set bits. `names` starts with the lowest bit's."""
+
+    def convert(bits: int) -> list[str]:
+        return [prefix + name for bit, name in enumerate(names.split()) if bits & (1 << bit)]
+
+    return convert
 
 
 def _partitions(values: list[int]) -> list[str]:
+    """Return the names of the ways of partitioning a device that are among `values`."""
     names = {0x1086: "EQUALLY", 0x1087: "BY_COUNTS", 0x1088: "BY_AFFINITY_DOMAIN"}
     return [f"CL_DEVICE_PARTITION_{names[value]}" for value in values if value in names]
 
@@ -29,7 +37,7 @@ _DOMAINS = _flags(
     "CL_DEVICE_AFFINITY_DOMAIN_", "NUMA L4_CACHE L3_CACHE L2_CACHE L1_CACHE NEXT_PARTITIONABLE"
 )
 _CACHE_TYPES = {1: "CL_READ_ONLY_CACHE", 2: "CL_READ_WRITE_CACHE"}
-# By a pattern for the name.
+# How to convert each property whose name matches a pattern. The first pattern that matches counts.
 _CONVERSIONS: dict[str, Callable[[Any], Property]] = {
     _BOOLEAN: bool,
     "TYPE": lambda bits: " | ".join(_TYPES(bits)),
@@ -60,11 +68,13 @@ _CONVERSIONS: dict[str, Callable[[Any], Property]] = {
 
 
 def queries() -> dict[str, int]:
+    """Return the number of each query to ask of a device, by pyopencl's name for it."""
     names = (name for name in dir(cl.device_info) if name.isupper() and name not in _OBJECTS)
     return {name: getattr(cl.device_info, name) for name in names}
 
 
 def as_property(name: str, value: Any) -> tuple[str, Property]:
+    """Return OpenCL's name for one of pyopencl's queries, and its answer as a JSON value."""
     key = f"CL_{name}" if name == "DRIVER_VERSION" else f"CL_DEVICE_{name}"
     for pattern, convert in _CONVERSIONS.items():
         if re.fullmatch(pattern, name):

@@ -7,9 +7,11 @@ from topomap.model.address import PciAddress, as_address
 from topomap.model.drivers import Match, Slot
 from topomap.model.opencl import ClDevice
 
+_BRIDGE = 0x06  # a PCI class
+
 
 class Existing(NamedTuple):
-    """What exists, for answers to be checked against."""
+    """The devices that the machine has, against which OpenCL's answers are checked."""
 
     classes: Mapping[PciAddress, int]
     compute: Mapping[PciAddress, str | None]  # GPUs and accelerators, with their vendors' queries
@@ -18,7 +20,7 @@ class Existing(NamedTuple):
 
 
 class Pattern(NamedTuple):
-    """One reading of one query's answer."""
+    """One PCI address that a query's answer may mean. A domain of None fits any domain."""
 
     query: str
     domain: int | None
@@ -27,30 +29,45 @@ class Pattern(NamedTuple):
     function: int
 
     def fits(self, address: PciAddress) -> bool:
-        fields = (address.bus, address.device, address.function)
-        return self.domain in (None, address.domain) and self[2:] == fields
+        return (
+            self.domain in (None, address.domain)
+            and self.bus == address.bus
+            and self.device == address.device
+            and self.function == address.function
+        )
 
     @property
     def address(self) -> PciAddress | None:
+        """The pattern as an address, in domain 0 if it has none. None if a field is too large."""
         return as_address(f"{self.domain or 0:x}:{self.bus:x}:{self.device:x}.{self.function}")
 
 
 def patterns(device: ClDevice) -> Iterator[Pattern]:
-    """The addresses that a device's answers can mean, likeliest first."""
+    """Yield the addresses that a device's answers can mean, likeliest first."""
     for query in ("hwloc", "khr"):
-        if len(full := device.bus.get(query, [])) == 4:
-            yield Pattern(query, full[0], full[1], full[2], full[3])
-    if len(amd := device.bus.get("amd", [])) == 3:
-        yield Pattern("amd", None, amd[0], amd[1], amd[2])
-    if len(nv := device.bus.get("nv", [])) >= 2:
-        domain = nv[2] if len(nv) > 2 else None
-        yield Pattern("nv", domain, nv[0], nv[1], 0)
-        # Undocumented: other tools read the slot as a packed device and function.
-        yield Pattern("nv", domain, nv[0], nv[1] >> 3, nv[1] & 7)
+        answer = device.bus.get(query, [])
+        if len(answer) == 4:
+            domain, bus, slot, function = answer
+            yield Pattern(query=query, domain=domain, bus=bus, device=slot, function=function)
+    answer = device.bus.get("amd", [])
+    if len(answer) == 3:
+        bus, slot, function = answer
+        yield Pattern(query="amd", domain=None, bus=bus, device=slot, function=function)
+    answer = device.bus.get("nv", [])
+    if len(answer) >= 2:
+        bus, slot = answer[:2]
+        nv_domain = answer[2] if len(answer) > 2 else None
+        plain = Pattern(query="nv", domain=nv_domain, bus=bus, device=slot, function=0)
+        yield plain
+        # This is undocumented, but other tools read the slot as a packed device and function.
+        yield plain._replace(device=slot >> 3, function=slot & 7)
 
 
 def resolve_all(devices: Iterable[ClDevice], existing: Existing) -> dict[str, Match]:
-    """By name. Each device is checked against only the buses that its answers name."""
+    """Return where each OpenCL device is, by its name.
+
+    Each device is checked against only the buses that its answers name.
+    """
     buses: dict[tuple[int | None, int], list[PciAddress]] = {}  # by domain, or None, and bus
     for address in {*existing.classes, *existing.compute}:
         for domain in (address.domain, None):
@@ -61,47 +78,74 @@ def resolve_all(devices: Iterable[ClDevice], existing: Existing) -> dict[str, Ma
     for device in devices:
         readings = tuple(patterns(device))
         by_uuid = existing.uuids.get((device.uuid or "").lower())
-        if (question := (device.kind, readings, by_uuid)) not in known:
-            near = {address for p in readings for address in buses.get((p.domain, p.bus), ())}
-            known[question] = _resolve(device, existing, near)
+        question = (device.kind, readings, by_uuid)
+        if question not in known:
+            on_its_buses = {
+                address
+                for pattern in readings
+                for address in buses.get((pattern.domain, pattern.bus), ())
+            }
+            known[question] = _resolve(device, existing, on_its_buses)
         matches[device.selector] = known[question]
     return matches
 
 
-def _resolve(device: ClDevice, existing: Existing, near: Collection[PciAddress]) -> Match:
+def _resolve(device: ClDevice, existing: Existing, addresses: Collection[PciAddress]) -> Match:
+    """Return where one device is among `addresses`. GPUs and accelerators are tried first."""
     if device.kind == "cpu":
         return Match()
     by_uuid = existing.uuids.get((device.uuid or "").lower())
-    match = _search(device, [a for a in near if a in existing.compute], existing)
+    gpus = [address for address in addresses if address in existing.compute]
+    match = _search(device, gpus, existing)
     if by_uuid and not match.slot:
         return Match(by_uuid, "uuid")
     if by_uuid and match.slot and by_uuid.address == match.slot.address:
-        return match._replace(slot=by_uuid)  # only the UUID tells MIG instances apart
+        return match._replace(slot=by_uuid)  # Only the UUID tells MIG instances apart.
     if match.slot or match.candidates:
         return match
     # A compute driver may claim a device of any class, but never a bridge.
-    others = [a for a in near if a in existing.classes and existing.classes[a] >> 8 != 0x06]
+    others = [
+        address
+        for address in addresses
+        if address in existing.classes and existing.classes[address] >> 8 != _BRIDGE
+    ]
     match = _search(device, others, existing)
     if match.slot or existing.classes:
         return match
     # With no PCI bus to check against (gVisor, WSL), the driver's word stands.
-    claims = (Match(Slot(p.address), p.query) for p in patterns(device) if p.address)
-    return next(claims, match)
+    for pattern in patterns(device):
+        if pattern.address:
+            return Match(Slot(pattern.address), pattern.query)
+    return match
 
 
 def _search(device: ClDevice, addresses: Collection[PciAddress], existing: Existing) -> Match:
-    ambiguous = Match()
+    """Return the one address that a device's answers fit, or else the candidates, if any.
+
+    Once an answer has fitted several addresses, a later answer can only choose among them.
+    """
+    candidates: tuple[PciAddress, ...] = ()
     for pattern in patterns(device):
-        slots = [Slot(address) for address in addresses if pattern.fits(address)]
-        if not slots and pattern.query != "nv":
-            # AMD numbers partitions in the function bits, though only function 0 exists.
-            whole = pattern._replace(function=0)
-            amd = (a for a in addresses if whole.fits(a) and existing.compute.get(a) == "amd")
-            slots = [Slot(address, pattern.function) for address in amd if pattern.function < 8]
-        slots = [s for s in slots if existing.compute.get(s.address) == pattern.query] or slots
-        slots = [s for s in slots if Slot(s.address) not in existing.withheld] or slots
-        if len(slots) == 1 and (not ambiguous.candidates or slots[0][0] in ambiguous.candidates):
+        slots = _fitting_slots(pattern, addresses, existing)
+        if len(slots) == 1 and (not candidates or slots[0].address in candidates):
             return Match(slots[0], pattern.query)
-        if len(slots) > 1 and not ambiguous.candidates:
-            ambiguous = Match(candidates=tuple(sorted(slot.address for slot in slots)))
-    return ambiguous
+        if len(slots) > 1 and not candidates:
+            candidates = tuple(sorted(slot.address for slot in slots))
+    return Match(candidates=candidates)
+
+
+def _fitting_slots(
+    pattern: Pattern, addresses: Collection[PciAddress], existing: Existing
+) -> list[Slot]:
+    """Return the places that fit a pattern, preferring its query's vendor and then usable GPUs."""
+    slots = [Slot(address) for address in addresses if pattern.fits(address)]
+    if not slots and pattern.query != "nv" and pattern.function < 8:
+        # AMD numbers partitions in the function bits, though only function 0 exists.
+        whole = pattern._replace(function=0)
+        slots = [
+            Slot(address, pattern.function)
+            for address in addresses
+            if whole.fits(address) and existing.compute.get(address) == "amd"
+        ]
+    slots = [slot for slot in slots if existing.compute.get(slot.address) == pattern.query] or slots
+    return [slot for slot in slots if Slot(slot.address) not in existing.withheld] or slots
