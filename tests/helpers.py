@@ -97,6 +97,11 @@ def hwloc(tool, *arguments, **options):
     return shell(tool, *arguments, **options)
 
 
+def program(name):
+    """Return the source of a program in tests/programs, such as "claims/waiting"."""
+    return (PROGRAMS / f"{name}.py").read_text()
+
+
 def python(code, *arguments, **options):
     """What a script prints as JSON on its last line."""
     output = shell(sys.executable, "-c", code, *arguments, **options).stdout

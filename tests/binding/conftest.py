@@ -1,13 +1,12 @@
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, on_built, shell, two_gpus
+from tests.helpers import PROGRAMS, ROOT, on_built, shell, two_gpus
 from topomap.testing import build
 
-START_FILE = Path(__file__).with_name("pools_start.py")
+START_FILE = PROGRAMS / "starts" / "pools.py"
 START = START_FILE.read_text()
 
 

@@ -8,28 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import ROOT, TOPOMAP, on_built, program, shell, two_gpus
 
 TORCH = str(ROOT / "tests" / "drivers")
 START = "import json, os, sys\ncpus = lambda: sorted(os.sched_getaffinity(0))\n"
-SERVER = """
-import multiprocessing, torch
-
-def worker(gpu, results):
-    torch.accelerator.set_device_index(gpu)
-    loader = os.popen("awk '/^Cpus_allowed_list/ {print $2}' /proc/self/status").read()
-    results.put([gpu, cpus(), int(loader), os.environ.get("OMP_NUM_THREADS")])
-
-if __name__ == "__main__":
-    context = multiprocessing.get_context(sys.argv[1])
-    results = context.SimpleQueue()
-    if sys.argv[2:]:
-        torch.accelerator.set_device_index(1)
-    for gpu in (1, 0):
-        (process := context.Process(target=worker, args=(gpu, results))).start()
-        process.join()
-    print(json.dumps([results.get(), results.get(), cpus()]))
-"""
+SERVER = program("server_that_selects")
 
 
 @pytest.fixture

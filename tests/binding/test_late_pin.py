@@ -6,40 +6,21 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, shell
+from tests.helpers import ROOT, program, shell
 from topomap.sysfs.cgroup import free_tasks
 from topomap.testing import build
 
 needs_monitoring = pytest.mark.skipif(sys.version_info < (3, 12), reason="needs sys.monitoring")
 
-PARKED = """
-def parked():
-    "The threads that block SIGTERM, which are the parked ones and their leader."
-    found = []
-    for thread in os.listdir("/proc/self/task"):
-        with open(f"/proc/self/task/{thread}/status") as status:
-            if int(status.read().partition("SigBlk:")[2].split()[0], 16) >> 14 & 1:
-                found.append(mask(thread))
-    return found
-def settled():
-    "Threads that have been released take a moment to end."
-    import time
-    for _ in range(1000):
-        try:
-            if not parked(): return True
-        except OSError: pass
-        time.sleep(0.01)
-"""
-
 
 def test_a_thread_is_parked_for_each_cpu_that_was_taken_until_it_is_given_back(run):
     code = "with topomap.pinned('gpu:1'): within = parked()\nsay(within, settled())"
-    assert run(PARKED + code) == ([[[1], [1]], True], "")
+    assert run(code) == ([[[1], [1]], True], "")
 
 
 def test_nothing_is_parked_for_a_library_that_loaded_under_the_mask(run):
     code = "import os, topomap; topomap.pin('gpu:0'); exec(open(os.environ['START']).read())"
-    assert run(f"{code}{PARKED}topomap.pin('gpu:1'); say(parked())", start="") == ([[]], "")
+    assert run(f"{code}; topomap.pin('gpu:1'); say(parked())", start="") == ([[]], "")
 
 
 def test_a_forked_child_parks_only_what_its_parent_has_not(run):
@@ -47,7 +28,7 @@ def test_a_forked_child_parks_only_what_its_parent_has_not(run):
 topomap.pin("gpu:0")
 if os.fork(): os.wait()
 else: topomap.pin("gpu:1"); say(mask(), parked(), team())"""
-    assert run(PARKED + code)[0] == [[1], [], 1]
+    assert run(code)[0] == [[1], [], 1]
 
 
 def test_an_oversized_team_sleeps_where_it_would_have_spun(run):
@@ -67,7 +48,7 @@ say(*sizes, after.ru_nvcsw - before.ru_nvcsw >= 100)"""
 @pytest.mark.parametrize("limit", ["RLIMIT_AS, (1 << 40,) * 2", "RLIMIT_NPROC, (15, 15)"])
 def test_nothing_is_parked_near_a_limit(run, limit):
     code = f"import resource; resource.setrlimit(resource.{limit}); topomap.pin('gpu:0')"
-    found, warnings = run(f"{PARKED}{code}; say(parked(), counts())")
+    found, warnings = run(f"{code}; say(parked(), counts())")
     assert found == [[], [1, 1]] and "no room to park" in warnings
 
 
@@ -102,80 +83,50 @@ def llvm(tmp_path_factory):
     return {"TEAM": str(folder / "libteam.so")}
 
 
-IN_A_CHILD = """
-def in_a_child():
-    read, write = os.pipe()
-    if not os.fork():
-        team(); os.write(write, json.dumps(every_mask()).encode()); os._exit(0)
-    os.wait()
-    return json.loads(os.read(read, 999))
-def every_mask():
-    return sorted({cpu for thread in os.listdir("/proc/self/task") for cpu in mask(thread)})
-assert "libomp" in open("/proc/self/maps").read()
-"""
+WITH_LLVM = 'assert "libomp" in open("/proc/self/maps").read()\n'
 
 
 @pytest.mark.parametrize("earlier", ["", "library.omp_get_max_threads()", "team()"])
 def test_llvms_threads_and_forked_children_stay_with_their_worker(run, llvm, earlier):
     code = f"{earlier}\ntopomap.pin('cpu:1'); team(); say(every_mask(), in_a_child())"
-    assert run(IN_A_CHILD + code, **llvm)[0] == [[1], [1]]
+    assert run(WITH_LLVM + code, **llvm)[0] == [[1], [1]]
 
 
 def test_so_does_a_team_that_keeps_its_size(run, llvm):
     code = "library.omp_get_max_threads(); topomap.pin('cpu:1'); say(team(), every_mask())"
-    assert run(IN_A_CHILD + code, OMP_NUM_THREADS="2", **llvm)[0] == [2, [1]]
+    assert run(WITH_LLVM + code, OMP_NUM_THREADS="2", **llvm)[0] == [2, [1]]
 
 
 def test_a_lasting_pin_comes_before_llvms_first_call(run, llvm):
     code = "topomap.pin('cpu:1'); on_a_thread(lambda: say(team(), every_mask()))"
-    assert run(IN_A_CHILD + code, **llvm)[0] == [1, [1]]
+    assert run(WITH_LLVM + code, **llvm)[0] == [1, [1]]
 
 
 def test_llvm_has_every_cpu_again_after_a_block(run, llvm):
     code = "with topomap.pinned('cpu:1'): within = in_a_child()\n"
     code += "on_a_thread(lambda: say(within, team(), mask()))"
-    assert run(IN_A_CHILD + code, **llvm)[0] == [[1], 2, [0, 1]]
+    assert run(WITH_LLVM + code, **llvm)[0] == [[1], 2, [0, 1]]
 
 
 def test_the_children_of_a_fork_server_that_started_before_the_pin(run):
-    code = """import multiprocessing
-def report(_=None):
-    return mask(), blas(), os.getppid()
-def child():
-    with multiprocessing.get_context("forkserver").Pool(1) as pool:
-        return pool.apply(report)
-if __name__ == "__main__":
-    multiprocessing.set_forkserver_preload(["numpy"])
-    before = child()
-    with topomap.pinned("gpu:1"): pass
-    same_server = child() == before
-    with topomap.pinned("gpu:1"): within = child()
-    say(before[:2], same_server, within[:2], child()[:2])"""
-    assert run(code) == ([[[0, 1], 2], True, [[1], 1], [[0, 1], 2]], "")
+    assert run(program("pools/fork_server_children"), start="", PYTHONPATH=str(ROOT)) == (
+        [[[0, 1], 2], True, [[1], 1], [[0, 1], 2]],
+        "",
+    )
 
 
 def test_a_child_of_the_old_fork_server_still_reports_how_it_ended(run):
-    code = """import multiprocessing
-def child(status, go):
-    go.recv(); sys.exit(status)
-def start(status):
-    ours, theirs = multiprocessing.Pipe()
-    process = multiprocessing.get_context("forkserver").Process(target=child, args=(status, theirs))
-    process.start()
-    return process, ours
-def end(process, pipe):
-    pipe.send(None); process.join()
-    return process.exitcode
-if __name__ == "__main__":
-    first = start(7)
-    topomap.pin("gpu:1")
-    say(end(*start(8)), end(*start(9)), end(*first), end(*start(0)))"""
-    assert run(code)[0] == [8, 9, 7, 0]
+    assert run(program("pools/fork_server_statuses"), start="", PYTHONPATH=str(ROOT))[0] == [
+        8,
+        9,
+        7,
+        0,
+    ]
 
 
 def test_llvm_leaves_the_child_of_a_bound_thread_on_its_cpus(run, llvm):
     code = "topomap.pin('cpu:1', thread=True); say(in_a_child())"
-    assert run(IN_A_CHILD + code, **llvm)[0] == [[1]]
+    assert run(WITH_LLVM + code, **llvm)[0] == [[1]]
 
 
 SLEEPER = """from concurrent.futures import ThreadPoolExecutor
@@ -199,16 +150,4 @@ def test_a_library_that_loads_inside_a_block_grows_for_other_threads_too(run):
 
 @needs_monitoring
 def test_a_sleeping_thread_does_not_slow_others_in_the_same_function(run):
-    code = """import queue, time
-from topomap.binding import other_threads
-calls, real = [], other_threads._run_errand
-other_threads._run_errand = lambda *event: calls.append(event) or real(*event)
-def worker(requests):
-    for step in range(requests.get()): step += 1
-    return team()
-idle, busy, found = queue.SimpleQueue(), queue.SimpleQueue(), []
-(sleeper := threading.Thread(target=lambda: found.append(worker(idle)))).start()
-while sys._current_frames()[sleeper.ident].f_code is not worker.__code__: time.sleep(0.01)
-topomap.pin("gpu:0"); busy.put(100_000); worker(busy); idle.put(0); sleeper.join()
-say(len(calls) < 100, *found)"""
-    assert run(code)[0] == [True, 1]
+    assert run(program("pools/sleeping_thread"), start="", PYTHONPATH=str(ROOT))[0] == [True, 1]

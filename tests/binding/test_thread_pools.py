@@ -4,7 +4,7 @@ import venv
 
 import pytest
 
-from tests.helpers import ROOT, TOPOMAP
+from tests.helpers import ROOT, TOPOMAP, program
 
 FOLLOW = (TOPOMAP, "run", "--follow", "--")
 BOTH, ONE = [2, 2], [1, 1]
@@ -207,18 +207,7 @@ def test_pocl_starts_a_thread_for_each_of_the_workers_cores(run):
     assert run(code, *worker, start="", POCL_CPU_MAX_CU_COUNT="1") == (None, "")
 
 
-TORCH = r"""
-import json, multiprocessing, os, re, threading, topomap, torch
-def counts():
-    torch.ones(64, 64) @ torch.ones(64, 64)
-    info = torch.__config__.parallel_info()
-    return sorted({int(n) for n in re.findall(r"_(?:num|max)_threads\(\) : (\d+)", info)})
-def on_a_thread():
-    found = []
-    (thread := threading.Thread(target=lambda: found.append(counts()))).start()
-    thread.join()
-    return found[0]
-"""
+TORCH = program("starts/real_torch")
 
 
 @pytest.mark.large

@@ -10,21 +10,10 @@ import warnings
 import pytest
 
 import topomap
-from tests.helpers import TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import TOPOMAP, on_built, program, shell, two_gpus
 from topomap.testing import build, stand_in
 
-START = """
-import ctypes, json, os, threading, topomap
-from concurrent.futures import ThreadPoolExecutor
-from topomap import pin, pinned
-def cpus(): return sorted(os.sched_getaffinity(0))
-def held(): return (now := topomap.current_placement()) and sorted(now.cpus)
-def say(*values): print(json.dumps(values))
-def together(function, *arguments):
-    with ThreadPoolExecutor(len(arguments)) as pool: return list(pool.map(function, arguments))
-def on_a_thread(function): return together(lambda _: function(), 0)[0]
-both = threading.Barrier(2)
-"""
+START = program("starts/threads")
 
 
 @pytest.fixture

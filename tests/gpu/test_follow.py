@@ -11,53 +11,16 @@ import sys
 import pytest
 
 import topomap
-from tests.helpers import TOPOMAP, python, shell
+from tests.helpers import TOPOMAP, program, python, shell
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")
 
-START = """import os, sys, torch
-def report(who): print(f"<{who} {len(os.sched_getaffinity(0))}>", flush=True)
-"""
-PROGRAMS = {
-    "torch": """
-def train(rank):
-    torch.cuda.set_device(rank)
-    torch.ones(9, device="cuda").sum().item()
-    report("worker")
-if __name__ == "__main__":
-    torch.multiprocessing.spawn(train, nprocs=1)
-    report("parent")
-""",
-    "lightning": """
-import lightning
-class Model(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(4, 1)
-    def training_step(self, batch, _):
-        report("worker")
-        return self.layer(batch).sum()
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
-if __name__ == "__main__":
-    trainer = lightning.Trainer(devices=1, strategy="ddp_spawn", max_steps=1, barebones=True)
-    trainer.fit(Model(), torch.utils.data.DataLoader(torch.ones(4, 4)))
-    report("parent")
-""",
-    "accelerate": """
-import accelerate, psutil
-torch.ones(9, device=accelerate.Accelerator().device).sum().item()
-report("worker")
-print(f"<parent {len(psutil.Process().parent().cpu_affinity())}>")
-""",
-}
 
-
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ["torch", "lightning", "accelerate"])
 def test_unedited_programs(name, tmp_path):
     if not importlib.util.find_spec(name):
         pytest.skip(f"needs {name}")
-    (script := tmp_path / "train.py").write_text(START + PROGRAMS[name])
+    (script := tmp_path / "train.py").write_text(program(f"gpu/train_{name}"))
     # On one GPU, accelerate selects it only when it is started as a distributed job.
     launcher = ("-m", "torch.distributed.run", "--nproc-per-node=1") * (name == "accelerate")
     follow = (TOPOMAP, "run", "--follow", "--cores-per-worker", 2, "--")
@@ -90,16 +53,7 @@ def test_pin_takes_a_torch_device():
 
 @pytest.mark.parametrize(("cores", "finding"), [(1, "too-few-cores"), (None, "none")])
 def test_sample_tells_a_starved_job_from_a_healthy_one(cores, finding):
-    code = """
-import torch
-class Slow(torch.utils.data.IterableDataset):
-    def __iter__(self):
-        while True:
-            yield torch.tensor(sum(range(200_000)))
-torch.cuda.set_device(0)
-for step, batch in enumerate(torch.utils.data.DataLoader(Slow(), num_workers=4)):
-    batch.cuda().sum().item()
-    step or print(flush=True)"""
+    code = program("gpu/slow_loaders")
     options = ("--cores-per-worker", str(cores)) if cores else ()
     run = [TOPOMAP, "run", "--follow", *options, sys.executable, "-c", code]
     with subprocess.Popen(run, stdout=-1, start_new_session=True) as job:

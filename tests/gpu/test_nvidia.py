@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import topomap
-from tests.helpers import ROOT, TOPOMAP, python, shell
+from tests.helpers import ROOT, TOPOMAP, program, python, shell
 from topomap.discovery.load import with_opencl
 from topomap.probe.live import ask_child
 
@@ -100,17 +100,7 @@ def test_pin_loads_no_driver():
     assert python(script + "print(int(applied and 'nvidia' not in open('/proc/self/maps').read()))")
 
 
-FILLS = """
-import json, pyopencl, topomap
-with topomap.Workspace("cuda:0") as space:
-    results = [topomap.locate(space.cl_devices[0]) == topomap.load().device("cuda:0")]
-    for size in (1, 127, 129, 5_000_003):
-        buffer, host = space.buffer(size), space.host_array(size)
-        space.fill(buffer, 0xA7)
-        pyopencl.enqueue_copy(space.queue, host, buffer)
-        results.append(bool((host == 0xA7).all()))
-print(json.dumps(results))
-"""
+FILLS = program("gpu/fills")
 
 
 def test_fills():

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 import topomap
-from tests.helpers import PRINT_CPUS, TOPOMAP, masks, python, shell
+from tests.helpers import PRINT_CPUS, TOPOMAP, masks, program, python, shell
 from topomap import CpuSet
 from topomap.cli.main import main
 from topomap.testing import build
@@ -328,18 +328,7 @@ def test_memory_on_a_node_without_cpus():
     assert worker("--near", "numa:2", "--memory", "bind")[:3] == ("0-7", "bind:2", {2})
 
 
-SERVER = """
-import json, mmap, multiprocessing, os, torch
-def worker(gpu):
-    torch.cuda.set_device(gpu)
-    data = mmap.mmap(-1, 16 << 20, mmap.MAP_PRIVATE, mmap.PROT_WRITE)  # so no other joins it
-    data.write(b"x" * len(data))
-    maps = open("/proc/self/numa_maps").read()
-    print(json.dumps([gpu, sorted(os.sched_getaffinity(0)), maps]), flush=True)
-for gpu in (1, 0):
-    (process := multiprocessing.get_context("fork").Process(target=worker, args=[gpu])).start()
-    process.join()
-"""
+SERVER = program("guest/server")
 
 
 def test_follow():
@@ -532,20 +521,7 @@ def test_pages_that_cannot_be_moved_are_counted():
     os.close(reader), os.close(writer)
 
 
-HOST_ARRAY = """
-import json, os, re, sys, warnings, numpy, topomap
-def nodes(array):
-    lines = open("/proc/self/numa_maps").read().splitlines()
-    line = [line for line in lines if int(line.split()[0], 16) <= array.ctypes.data][-1]
-    return int(re.search(r" N1=(\\d+)|$", line)[1] or 0) >= 1024, " N2=1024" in line
-with topomap.pinned("gpu:0"), topomap.Workspace("opencl:cpu") as space:
-    for _ in range(4):  # These leave malloc with touched pages of node 0 to reuse.
-        numpy.ones(16 << 20, "u1")
-    with warnings.catch_warnings(record=True) as said:
-        near, bare = (space.host_array(4 << 20, near=each) for each in ("gpu:1", "numa:2"))
-    found = nodes(near)[0], nodes(bare)[1], " ".join(str(each.message) for each in said)
-    print(json.dumps([*found, sorted(os.sched_getaffinity(0))]))
-"""
+HOST_ARRAY = program("guest/host_array")
 
 
 @pytest.mark.parametrize("state", [contextlib.nullcontext, second_socket_offline])

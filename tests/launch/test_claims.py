@@ -4,18 +4,9 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import ROOT, TOPOMAP, on_built, program, shell, two_gpus
 
-START = f"""
-import json, os, subprocess, sys, time, warnings
-import topomap
-def start(*words, command=("sh", "-c", "echo $ROCR_VISIBLE_DEVICES; read x")):
-    run = [{TOPOMAP!r}, "run", "--pick", *words, "--", *command]
-    return subprocess.Popen(run, stdin=-1, stdout=-1, stderr=-1, text=True)
-def holders(field="pid"):
-    listed = subprocess.check_output([{TOPOMAP!r}, "devices", "--json", "--no-opencl"])
-    return [d["held_by"] and d["held_by"][field] for d in json.loads(listed)["devices"]]
-"""
+START = program("starts/claims")
 
 
 @pytest.fixture
@@ -31,20 +22,7 @@ def run(tmp_path):
 
 
 def test_jobs_take_the_free_gpus_and_wait_for_them(run):
-    run("""
-first = start("1"); assert first.stdout.readline() == "0\\n"
-second = start("1"); assert second.stdout.readline() == "1\\n"
-assert holders() == [first.pid, second.pid]
-refused, late = start("1"), start("1", "--wait", "0.2")
-assert refused.wait() == late.wait() == 125 and "gave up" in late.stderr.read()
-assert f"gpu:1 claimed by process {second.pid} (root, sh)" in refused.stderr.read()
-both = start("2", "--wait"); assert "waiting: 2 GPU(s)" in both.stderr.readline()
-first.communicate("\\n"); assert "and 1 free" in both.stderr.readline()
-assert first.returncode == 0 and holders() == [None, second.pid]
-second.kill()
-assert both.stdout.readline() == "0,1\\n" and second.stdout.read() == ""
-both.stdin.close(); assert both.wait() == 1 and holders() == [None, None]
-""")
+    run(program("claims/free_gpus"))
 
 
 RENAMED = "printf 'a\\033[2J' > /proc/$$/comm; echo; read x"
@@ -127,23 +105,7 @@ job.kill()
 
 def test_claim(run):
     run(
-        """
-with warnings.catch_warnings(record=True) as said, topomap.claim(1) as outer:
-    assert (os.sched_getaffinity(0), os.environ["ROCR_VISIBLE_DEVICES"]) == ({0}, "0")
-    assert holders() == [os.getpid(), None] and "may be in use" in str(said[0].message)
-    if not (child := os.fork()):
-        time.sleep(60)
-assert holders() == [None, None] and os.sched_getaffinity(0) == {0, 1}
-assert "ROCR_VISIBLE_DEVICES" not in os.environ
-os.kill(child, 9)
-opened = open("/dev/dri/renderD129")
-try:
-    topomap.claim(2, strict=True).__enter__()
-except topomap.BindError as error:
-    assert "claim first" in str(error) and holders() == [None, None]
-else:
-    assert False
-""",
+        program("claims/block"),
         two_gpus(),
     )
 
@@ -166,9 +128,9 @@ assert job.stdout.read() == ""
 
 
 def test_exec_drops_the_claim(run):
-    program = "import os, topomap\nwith topomap.claim(1): os.execlp('sh', 'sh', '-c', 'echo; cat')"
+    execs = "import os, topomap\nwith topomap.claim(1): os.execlp('sh', 'sh', '-c', 'echo; cat')"
     run(f"""
-job = subprocess.Popen([sys.executable, "-c", {program!r}], stdin=-1, stdout=-1)
+job = subprocess.Popen([sys.executable, "-c", {execs!r}], stdin=-1, stdout=-1)
 job.stdout.readline()
 assert holders() == [None, None] and job.poll() is None
 job.communicate()
@@ -187,31 +149,8 @@ orphan.kill()
 
 
 def test_a_job_does_not_wait_for_itself(run):
-    run(f"""
-job = start("2", command=[{TOPOMAP!r}, "run", "--pick", "1", "--wait", "--", "true"])
-assert job.wait() == 125 and "this very job" in job.stderr.read()
-with topomap.claim(1):
-    try:
-        topomap.claim(1).__enter__()
-    except topomap.PlanError as error:
-        assert "has a claim open" in str(error)
-    else:
-        assert False
-os.sched_setaffinity(0, {{1}})
-job = start("1", "--rebind", command=["grep", "Cpus_allowed_list", "/proc/self/status"])
-assert job.stdout.read().split()[1] == "0"
-""")
+    run(program("claims/not_for_itself"))
 
 
 def test_only_a_request_that_some_gpus_can_meet_waits(run):
-    run("""
-job = start("2"); job.stdout.readline()
-for wrong, says in (("--nics=nosuch", "leaves no NIC"), ("--cores-per-worker=2", "only 1 may")):
-    hopeless = start("1", "--wait", "30", wrong)
-    assert says in hopeless.stderr.readline() and hopeless.wait() == 125
-for cpu in "01":  # the other GPU's slice would do
-    patient = start("1", "--wait", "--reserve", f"cpu:{cpu}")
-    assert "waiting" in patient.stderr.readline()
-    patient.kill()
-job.kill()
-""")
+    run(program("claims/hopeless"))

@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import topomap
-from tests.helpers import PCI, TOPOMAP, codes, python, shell
+from tests.helpers import PCI, TOPOMAP, codes, program, python, shell
 from topomap.discovery.load import with_opencl
 from topomap.probe.live import ask_child
 from topomap.testing import build
@@ -181,22 +181,7 @@ def test_no_opencl_loads_no_driver(drivers):
     assert "opencl-unavailable" not in [w["code"] for w in json.loads(result.stdout)["warnings"]]
 
 
-LOCATE = """
-import contextlib, json, sys, pyopencl, topomap, topomap.testing
-from topomap.probe.live import ask_child
-from topomap.discovery.load import with_opencl
-import os
-built = topomap.testing.build(packages=4, gpus=4, vendor="amd", domain_per_gpu=True, opencl=False)
-with topomap.testing.stand_in(built) if sys.argv[1] == "built" else contextlib.nullcontext():
-    child = ask_child("opencl", os.environ, 60).data
-    machine = with_opencl(topomap.load(), child)
-    pairs = [
-        (topomap.locate(device), machine.device(f"opencl{p}d{d}"))
-        for p, platform in enumerate(pyopencl.get_platforms())
-        for d, device in enumerate(platform.get_devices())
-    ]
-print(json.dumps([[a == b, a.kind, str(a.pci)] for a, b in pairs]))
-"""
+LOCATE = program("locate")
 
 
 def test_locate_agrees_with_the_selectors(beside_pocl):
@@ -219,21 +204,7 @@ def test_cuda_is_asked_in_a_child(drivers):
     assert ask_child("cuda", env | {"TEST_CUDA": ""}, 60).data == []
 
 
-PYNVML = """
-from types import SimpleNamespace as Info
-NVML_NVLINK_MAX_LINKS = 4
-class NVMLError(Exception): pass
-def nvmlInit(): pass
-def nvmlDeviceGetCount(): return 3
-def nvmlDeviceGetHandleByIndex(index): return ["13", "14", "23"][index]
-def nvmlDeviceGetPciInfo(gpu): return Info(busId=f"00000000:{gpu}:00.0")
-def nvmlDeviceGetNvLinkState(gpu, link): return gpu != "23" and link < 3
-def nvmlDeviceGetNvLinkRemotePciInfo(gpu, link): return nvmlDeviceGetPciInfo(str(27 - int(gpu)))
-def nvmlDeviceGetMemoryInfo(gpu): return Info(total=int(gpu) << 30)
-def __getattr__(name):
-    def unsupported(*arguments): raise NVMLError
-    return unsupported
-"""
+PYNVML = program("pynvml_stand_in")
 
 
 def test_nvlinks_come_from_nvml(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from tests.helpers import TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import TOPOMAP, on_built, program, shell, two_gpus
 from topomap.processes import move
 from topomap.processes.thread_pools import busy_threads
 from topomap.testing import stand_in
@@ -30,28 +30,7 @@ for _ in range(3):
 print()
 """
 
-# Starts workers that each have a GPU open and a loader, and pins the first, or else all of them.
-SERVER = """
-import json, os, subprocess, sys
-topomap, jobs, words = json.loads(sys.argv[1])
-def start(gpu, job):
-    code = f'''import os, subprocess, threading, time
-print(subprocess.Popen(["sleep", "600"]).pid, end="")
-gpu = open("/dev/dri/renderD{128 + gpu}")
-{job}'''
-    process = subprocess.Popen([sys.executable, "-uc", code], stdout=-1, start_new_session=True)
-    return process.pid, int(process.stdout.readline())
-workers = [start(gpu, job) for gpu, job in enumerate(jobs)]
-try:
-    pid = workers[0][0] if len(jobs) == 1 else os.getpid()
-    command = [topomap, "pin", str(pid), "--strict", "--no-opencl", *words]
-    result = subprocess.run(command, capture_output=True, text=True)
-    masks = [[sorted(os.sched_getaffinity(pid)) for pid in pids] for pids in workers]
-    print(json.dumps([masks, result.returncode, result.stdout, result.stderr]))
-finally:
-    for worker, _ in workers:
-        os.killpg(worker, 9)
-"""
+SERVER = program("pin_busy_workers")
 BOTH = [0, 1]
 COUNTS = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS"
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 import topomap
-from tests.helpers import SERVER, TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import SERVER, TOPOMAP, on_built, program, shell, two_gpus
 from topomap.model.errors import Notices
 from topomap.processes import usage
 from topomap.processes.sample import Load, explain
@@ -118,27 +118,7 @@ def test_sample_tells_a_starved_job_from_an_idle_one(cli, job, two_cores):
     assert os.sched_getaffinity(job.pid) == {int(cpu)}
 
 
-SERVER_WITH_WORKERS = """
-import json, os, subprocess, sys
-def worker(gpu):
-    script = f"exec 3</dev/dri/renderD{128 + gpu}; sleep 60 & echo; wait"
-    process = subprocess.Popen(["sh", "-c", script], stdout=-1, start_new_session=True)
-    process.stdout.readline()
-    return process
-def topomap(*words):
-    return subprocess.run([sys.argv[1], *map(str, words), "--no-opencl"], stdout=-1, text=True)
-workers = [worker(1), worker(0)]
-held = [open(f"/dev/dri/renderD{128 + gpu}") for gpu in (0, 1)]
-try:
-    before = topomap("ps", "--check").returncode
-    topomap("pin", os.getpid(), "--children").check_returncode()
-    masks = [sorted(os.sched_getaffinity(pid)) for pid in (0, *(w.pid for w in workers))]
-    after = topomap("ps", "--check", "--json")
-    print(json.dumps([before, masks, after.returncode, len(json.loads(after.stdout)["processes"])]))
-finally:
-    for each in workers:
-        os.killpg(each.pid, 9)
-"""
+SERVER_WITH_WORKERS = program("pin_server_workers")
 
 
 @pytest.mark.parametrize("packages", [1, 2])

@@ -5,38 +5,9 @@ import sys
 
 import pytest
 
-from tests.helpers import ROOT, TOPOMAP, on_built, shell, two_gpus
+from tests.helpers import ROOT, TOPOMAP, on_built, program, shell, two_gpus
 
-START = f"""
-import contextlib, ctypes, json, os, subprocess, sys
-
-def open_gpus():
-    for n in (128, 129):
-        os.open(f"/dev/dri/renderD{{n}}", os.O_RDONLY)
-
-def wipe_environment():  # as setproctitle does
-    global environment
-    environment = dict(os.environ)
-    start, end = map(int, open("/proc/self/stat").read().rpartition(")")[2].split()[47:49])
-    ctypes.memset(start, 0, end - start)
-
-def ask(command, *words):
-    words = {TOPOMAP!r}, command, str(os.getpid()), *words, "--json", "--no-opencl"
-    env = {{"PYTHONPATH": {str(ROOT)!r}}}
-    return json.loads(subprocess.run(words, env=env, stdout=-1).stdout)
-
-def judged():
-    open_gpus()
-    wipe_environment()
-    (me,) = ask("ps")["processes"]
-    return [me["devices"], me["verdict"], me["rank"]]
-
-def records():
-    return [n for n in range(99) if "memfd:topomap" in os.path.realpath(f"/proc/self/fd/{{n}}")]
-
-def say(value):
-    os.write(1, json.dumps(value).encode() + b"\\n")
-"""
+START = program("starts/state_file")
 KNOWN, UNKNOWN = [["gpu:1"], "local", None], [["gpu:0", "gpu:1"], "unknown", None]
 RANKS = [[["gpu:0"], "local", 0], [["gpu:1"], "local", 1]]
 PIN = "import topomap; topomap.pin('gpu:1')\n"
@@ -105,9 +76,9 @@ def test_pin_brings_a_worker_back(run):
     assert run("", code) == ["1"]
 
 
-COUNT = "say(len(records()))"
+COUNT = "say(len(state_files()))"
 EXEC = "os.execvp('sh', ['sh', '-c', 'ls -l /proc/$$/fd | grep -c memfd:topomap; true'])"
-TAKEN = f"""{PIN}(n,) = records(); os.dup2(1, n)
+TAKEN = f"""{PIN}(n,) = state_files(); os.dup2(1, n)
 if not os.fork(): os.write(n, b"1\\n"); os._exit(0)
 os.wait(); topomap.pin("gpu:0"); os.write(n, b"2\\n")
 """
@@ -122,12 +93,12 @@ FEW_FILES = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (10, 10
 
 @table(
     {
-        "above 9": ("--near gpu:1", "say([n > 9 for n in records()])", [[True]]),
+        "above 9": ("--near gpu:1", "say([n > 9 for n in state_files()])", [[True]]),
         "replaces the inherited one": ("--near gpu:0", f"{PIN}{PIN}{COUNT}", [1]),
         "none without a device": ("--near gpu:1", f"{PIN}topomap.pin('cpu:1'); {COUNT}", [0]),
         "closed by fork": ("", f"{PIN}{FORK}{COUNT}", [0]),
         "closed by exec": ("", f"{PIN}{EXEC}", [0]),
-        "the program has closed it": ("", f"{PIN}os.close(*records())\n{PIN}{COUNT}", [1]),
+        "the program has closed it": ("", f"{PIN}os.close(*state_files())\n{PIN}{COUNT}", [1]),
         "the program has taken its number": ("", TAKEN, [1, 2]),
         "the program has a file of that name": ("", NAMESAKE, [KNOWN]),
         "none for a stand-in": ("", STAND_IN, [0]),
