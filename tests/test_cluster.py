@@ -4,8 +4,9 @@ import json
 import os
 import shutil
 import sys
-import sysconfig
+from pathlib import Path
 
+import psutil
 import pytest
 
 from tests.helpers import ROOT, SERVER, on_built, shell, two_gpus
@@ -53,7 +54,7 @@ def test_a_command_that_needs_more_says_what_to_install(prefix, tmp_path):
 def test_bench_finds_the_file_again_and_no_module_of_the_users(prefix, tmp_path):
     shell(sys.executable, "-m", "venv", "--without-pip", tmp_path)
     (packages,) = tmp_path.glob("lib/python*/site-packages")
-    (packages / "others.pth").write_text(sysconfig.get_path("purelib"))  # all but topomap
+    (packages / "others.pth").write_text(str(Path(psutil.__file__).parents[1]))  # all but topomap
     (tmp_path / "statistics.py").write_text("raise SystemExit(1)")
     words = (tmp_path / "bin/python", "-I", prefix / "bin/topomap", "bench", "--json")
     result = shell(*words, "--size=1", "--rounds=1", cwd=tmp_path)

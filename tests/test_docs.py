@@ -26,12 +26,14 @@ def blocks(language):
 
 @pytest.fixture
 def run(tmp_path, two_cores):
-    """Runs a command where fixtures/, examples/ and a stand-in train.py are."""
+    """Runs a command where fixtures/, examples/ and stand-ins for train.py and torchrun are."""
     for name in ("fixtures", "examples"):
         (tmp_path / name).symlink_to(ROOT / name)
     (tmp_path / "train.py").write_text("")
     (tmp_path / "mpirun").write_text('#!/bin/sh\nexec mpirun.openmpi --allow-run-as-root "$@"\n')
-    (tmp_path / "mpirun").chmod(0o755)
+    (tmp_path / "torchrun").write_text('#!/bin/sh\necho "[default0]:step 1, 1500.0 tok/s"\n')
+    for name in ("mpirun", "torchrun"):
+        (tmp_path / name).chmod(0o755)
     path = os.pathsep.join((str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]))
     return lambda *command, **options: shell(*command, cwd=tmp_path, env={"PATH": path}, **options)
 

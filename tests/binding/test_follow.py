@@ -151,7 +151,7 @@ def test_a_mask_that_something_else_made_is_respected(run):
     code = "import torch; torch.cuda.set_device(1); a = cpus()\n"
     code += "torch.cuda.set_device(0); print([a, cpus()])"
     found, warnings = run(code, python=("taskset", "-c", "0", sys.executable))
-    assert found == [[0], [0]] and "far ones are used" in warnings
+    assert found == [[0], [0]] and "bound this process to CPUs 0, far from gpu:1" in warnings
 
 
 def test_a_program_that_selects_only_device_0_keeps_the_jobs_cores(run):

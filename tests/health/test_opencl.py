@@ -49,7 +49,7 @@ def test_it_is_a_warning_if_a_usable_gpu_is_left_without_opencl(beside_pocl, tmp
     assert found["opencl-unloadable"]["severity"] == "warning" and "opencl-missing" not in found
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang"])
+@pytest.mark.parametrize("fault", ["crash", pytest.param("hang", marks=pytest.mark.slow)])
 def test_the_driver_that_fails_is_named(beside_pocl, fault):
     found = doctor("--driver-timeout", 8, env=beside_pocl | {"TEST_ICD": fault})
     evidence = found["opencl-broken"]["evidence"]
