@@ -11,8 +11,6 @@ LAYERS = [
     *("binding", "launch", "compute", "processes", "trials", "health"),
     *("views", "cli", "testing"),
 ]
-# `pin()` accepts a `SubDevice`, and names that class in an annotation only.
-EXEMPT = {("topomap.binding.targets", "topomap.compute.subdevices")}
 
 
 def module_name(path):
@@ -35,11 +33,7 @@ def imports_by_module():
     paths = {module_name(path): path for path in ROOT.glob("topomap/*/**/*.py")}
     assert len(paths) > 50
     return {
-        module: {
-            name
-            for name in imported_names(path)
-            if name in paths and name != module and (module, name) not in EXEMPT
-        }
+        module: {name for name in imported_names(path) if name in paths and name != module}
         for module, path in paths.items()
     }
 

@@ -50,6 +50,12 @@ def share(cli, server):
         pytest.param(
             f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", id="Slurm beside a lone torchrun rank"
         ),
+        pytest.param(f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=8", id="Slurm beside a constant rank"),
+        pytest.param(
+            "FLUX_TASK_LOCAL_ID=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 "
+            "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8",
+            id="Open MPI within one of several Flux tasks",
+        ),
         pytest.param("HOROVOD_LOCAL_RANK=5 HOROVOD_LOCAL_SIZE=8", id="Horovod"),
         pytest.param("PALS_LOCAL_RANKID=5 PALS_LOCAL_SIZE=8", id="PALS"),
         pytest.param("FLUX_TASK_LOCAL_ID=5", id="Flux without a size"),

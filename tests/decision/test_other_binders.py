@@ -1,6 +1,8 @@
 """Programs that bind or renumber by themselves: Open MPI, AMD's runtime, MPS and others."""
 
+import os
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -30,11 +32,25 @@ def exported(path, env=None, command="app", **request):
         ({}, "mpirun --map-by ppr:1:socket:PE=8 app", None),
         ({}, "mpirun --rankfile ranks app", None),
         ({POLICY: "core"}, "mpirun app", None),
+        ({"OMPI_MCA_rmaps_base_mapping_policy": "slot:oversubscribe"}, "app", "none"),
+        ({}, "mpirun --mca rmaps_base_mapping_policy slot:PE=1 app", None),
+        ({}, "mpirun --mca hwloc_base_binding_policy core app", None),
         ({"PRTE_MCA_rmaps_default_mapping_policy": "numa"}, "mpirun app", None),
     ],
 )
 def test_only_open_mpis_default_binding_is_turned_off(env, command, policy):
-    assert exported(SERVER, env, command, follow=True).get(POLICY) == policy
+    variables = exported(SERVER, env, command, follow=True)
+    assert variables.get(POLICY) == policy and (TENSORRT in variables) == bool(policy)
+
+
+@pytest.mark.parametrize(("start", "is_exported"), [("", False), ("# ", True)])
+def test_a_binding_in_open_mpis_settings_file_stands(start, is_exported, tmp_path):
+    (tmp_path / ".openmpi").mkdir()
+    (tmp_path / ".openmpi/mca-params.conf").write_text(f"{start}hwloc_base_binding_policy = core\n")
+    machine = topomap.load(opencl=False)
+    with mock.patch.dict(os.environ, HOME=str(tmp_path)):
+        (binding,) = decided(machine, before_start=True, near="core:0").bindings
+    assert (POLICY in binding.variables) == is_exported
 
 
 def test_around_a_whole_job_open_mpi_and_the_framework_both_keep_their_ways():

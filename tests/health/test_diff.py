@@ -289,5 +289,4 @@ def test_a_machine_that_recorded_no_pci_device_cannot_be_checked(cli, tmp_path):
     assert f"{blind}: cannot check" in result.err and "All 2 machines are alike" in result.out
     assert "alike" in cli("diff", blind, blind).out
     for machine, good in ((whole, blind), (blind, whole)):
-        report = cli("doctor", "--json", "--from", machine, "--expect", good, status=None).json
-        assert "unexpected" in [each["code"] for each in report["unchecked"]]
+        assert "cannot check" in cli("doctor", "--from", machine, "--expect", good, status=2).err

@@ -14,6 +14,8 @@ import topomap
 from tests.helpers import PRINT_CPUS, SERVER, TOPOMAP, assert_disjoint, masks, shell, wait_until
 
 HEAVY = {"pyopencl", "numpy", "networkx", "psutil", "pyudev", "rich", "subprocess"}
+HEAVY |= {"ctypes", "dataclasses", "tarfile", "tomllib", "xml", "multiprocessing", "pynvml"}
+HEAVY |= {f"topomap.{name}" for name in ("compute", "health", "network", "processes", "views")}
 
 
 def test_it_binds_and_then_becomes_the_command(two_cores):

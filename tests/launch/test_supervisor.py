@@ -65,13 +65,15 @@ def test_after_a_signal_one_worker_may_die_while_another_saves(start, name):
     assert (job.stdout.readline(), job.wait(60)) == ("saved\n", 7)
 
 
-def test_a_hang_up_is_only_forwarded(start):
-    job = start("trap 'echo reloaded' HUP; echo up; until read -t 0.1 code; do :; done; exit $code")
+def test_a_hang_up_is_only_forwarded(start, tmp_path):
+    job = start(
+        "trap 'echo reloaded' HUP; echo up; until rm stop 2>&-; do read -t 0.1; done; exit 9"
+    )
     job.send_signal(signal.SIGHUP)
     assert [job.stdout.readline() for _ in range(2)] == ["reloaded\n"] * 2
     time.sleep(1.2)
     assert job.poll() is None
-    print(9, file=job.stdin, flush=True)  # A failure still ends the other worker.
+    (tmp_path / "stop").touch()  # A failure still ends the other worker.
     assert job.wait(60) == 9
 
 
@@ -101,3 +103,11 @@ def test_a_trial_kills_what_a_nested_supervisor_leaves(tmp_path):
     shell(TOPOMAP, "trial", "--rounds", 2, "--", *run, cwd=tmp_path)
     pids = (tmp_path / "pids").read_text().split()
     assert len(pids) == 5 and all(map(is_gone, pids))
+
+
+def test_an_interrupt_that_a_wrapper_passes_on_is_not_a_second_one(start):
+    job = start("trap 'sleep 1.5; echo saved; exit' INT; echo up; while :; do read -t 0.1; done")
+    job.send_signal(signal.SIGINT)
+    assert "a second interrupt" in job.stderr.readline()
+    shell("sh", "-c", f"kill -INT {job.pid}")
+    assert [job.stdout.readline() for _ in range(2)] == ["saved\n"] * 2

@@ -36,6 +36,14 @@ def test_a_live_machine_is_live_here_and_keeps_its_arguments():
     assert again.env["CUDA_VISIBLE_DEVICES"] == "3"
 
 
+def test_under_other_visible_gpus_its_numbers_keep_their_meaning(monkeypatch):
+    monkeypatch.setenv("HIP_VISIBLE_DEVICES", "1")
+    data = pickle.dumps(topomap.load(opencl=False))
+    monkeypatch.delenv("HIP_VISIBLE_DEVICES")
+    again = pickle.loads(data)
+    assert not again.is_live and again.env["HIP_VISIBLE_DEVICES"] == "1"
+
+
 def test_on_another_host_it_is_a_recording(tmp_path):
     (saved := tmp_path / "pickle").write_bytes(pickle.dumps(topomap.load(opencl=False)))
     (boot := tmp_path / "boot_id").write_text("another\n")

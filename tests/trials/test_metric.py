@@ -29,6 +29,8 @@ def read(pattern, line):
         ("1m23.45s", 83.45),
         ("1h2m3s", 3723),
         (".5", 0.5),
+        ("1.e+03", 1000),
+        ("1.5D+03", 1500),
     ],
 )
 def test_a_number_is_read_whole_whichever_part_matches(pattern, text, value):
@@ -36,7 +38,9 @@ def test_a_number_is_read_whole_whichever_part_matches(pattern, text, value):
 
 
 @pytest.mark.parametrize("pattern", [BEFORE, AFTER + "|(-)", r"rate (\S+)"])
-@pytest.mark.parametrize("text", ["19,05", "1,100", "1.234,5", "1.2.3", "-3.5", "0", "9" * 500])
+@pytest.mark.parametrize(
+    "text", ["19,05", "1,100", "1.234,5", "1.2.3", "3s 4s", "-3.5", "0", "9" * 500]
+)
 def test_a_number_that_is_not_certain_is_refused(pattern, text):
     with pytest.raises(topomap.ParseError, match="is not a number"):
         read(pattern, f"rate {text} tok/s")
@@ -72,9 +76,39 @@ def test_any_format_of_pythons_is_read_rightly_or_refused():
 
 
 @pytest.mark.parametrize(
-    ("first", "later"), [("950 MB/s", "1.1 GB/s"), ("980ms", "1.1s"), ("1.1it/s", "1.1s/it")]
+    ("first", "later"),
+    [
+        ("950  MB/s", "1.1  GB/s"),
+        ("980 msec", "1.1 sec"),
+        ("980ms", "1.1s"),
+        ("1.1it/s", "1.1s/it"),
+    ],
 )
 def test_a_unit_that_changes_stops_the_trial_and_names_the_lines(first, later):
     script = f"[ $TOPOMAP_TRIAL_RUN = 1 ] && echo 'rate {first}' || echo 'rate {later}'"
     with pytest.raises(topomap.TopomapError, match=f"'rate {later}', against 'rate {first}'"):
         topomap.trial(["sh", "-c", script], metric=AFTER)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "line", "value"),
+    [
+        pytest.param(r"step \d+, .*?([\d.]+) tok", "step 5, rate 1,100.0 tok", 1100, id="a comma"),
+        pytest.param(r"tps: ([\d,.]+), loss", "tps: 1,100.0, loss", 1100, id="commas inside"),
+        pytest.param(r"([\d.]+) tok/s", "1.2k tok/s", 1200, id="a prefix that it does not allow"),
+        pytest.param(r"([\d.]+)s per", "2min 3s per loop", 123, id="timeit"),
+        pytest.param(r"([\d.]+) seconds", "1 minutes 23 seconds", 83, id="words"),
+        pytest.param(r"took ([\d.]+)", "took 1 day, 2:03:04", 93784, id="timedelta"),
+        pytest.param(r"took ([\d.]+)", "took 1-02:03:04", 93784, id="Slurm"),
+        pytest.param(r"([\d.]+)ms", "1s 200ms", 1.2, id="milliseconds"),
+        pytest.param(r"([\d.]+)ms/step", "12s 150ms/step", 150, id="Keras"),
+        pytest.param(r"([\d.,]+) tok/s", "1," * 30_000 + " 7 tok/s", 7, id="a long list"),
+    ],
+)
+def test_real_programs_forms(pattern, line, value):
+    assert read(pattern, line) == pytest.approx(value)
+
+
+def test_a_comma_that_may_end_the_field_or_mark_thousands_is_refused():
+    with pytest.raises(topomap.ParseError, match="end a field"):
+        read(r"tps=([\d.]+),", "tps=1,100.0, loss=2")

@@ -13,11 +13,13 @@ from topomap.decision.request import Observation
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, starting_cpus
 from topomap.environ import state
+from topomap.environ.frameworks import OPEN_MPI_FILES
 from topomap.environ.launchers import Launcher, read_rank
 from topomap.environ.openmp import openmp_binds
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import BindError, ParseError
 from topomap.placement.values import Placement
+from topomap.sysfs.files import Files
 from topomap.sysfs.own_mask import current_cpus, process_cpus
 from topomap.sysfs.process import (
     ancestors,
@@ -26,6 +28,7 @@ from topomap.sysfs.process import (
     initial_environment,
     openmp_libraries,
 )
+from topomap.sysfs.tree import LiveRoot
 
 
 def current_placement() -> Placement | None:
@@ -96,6 +99,7 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
         found=found,
         pid=os.getpid(),
         before_start=before_start,
+        open_mpi_settings=_open_mpi_settings(),
         sees_threads=has_own_proc(),
         openmp_shrank=bool(before_openmp),
         is_x86_64=sys.platform != "linux" or os.uname().machine == "x86_64",
@@ -127,6 +131,12 @@ def _recorded_on_x86(machine: Machine) -> bool:
     """Only x86 has these fields in /proc/cpuinfo. A recording without that file counts as x86."""
     text = machine.source.files.about("other").get("proc/cpuinfo", str)
     return not text or bool(re.search(r"^(vendor_id|cpu family|flags)\s*:", text, re.MULTILINE))
+
+
+def _open_mpi_settings() -> str:
+    files = Files(LiveRoot())
+    paths = (os.path.expanduser(path).lstrip("/") for path in OPEN_MPI_FILES)
+    return "\n".join(files.get(path, str) or "" for path in paths)
 
 
 def _by_multiprocessing() -> bool:

@@ -23,6 +23,7 @@ from topomap.model.thread_libraries import (
 from topomap.sysfs.process import is_forked
 
 _OLDEST_THREADPOOLCTL = (3, 7)  # Earlier releases can deadlock with dlopen.
+_DUPLICATES_OK = "KMP_DUPLICATE_LIB_OK"
 _PRIVATE_NAME = "_topomap_threadpoolctl"
 
 
@@ -200,6 +201,10 @@ def _threadpoolctl() -> Any:
         return None
     module = ModuleType(_PRIVATE_NAME)
     sys.modules[_PRIVATE_NAME] = module
+    # threadpoolctl sets this variable as it loads, which would hide a clash of OpenMP libraries.
+    was_set = _DUPLICATES_OK in os.environ
     exec(spec.loader.get_code(spec.name), vars(module))
+    if not was_set:
+        os.environ.pop(_DUPLICATES_OK, None)
     major_and_minor = re.findall(r"\d+", getattr(module, "__version__", ""))[:2]
     return module if tuple(map(int, major_and_minor)) >= _OLDEST_THREADPOOLCTL else None

@@ -18,7 +18,7 @@ from topomap.vendors.base import Vendor
 if TYPE_CHECKING:
     import pyopencl as cl
 
-    from topomap.compute.subdevices import SubDevice
+    from topomap.discovery.locate import SubDevice
 
     class TorchDevice(Protocol):
         type: str

@@ -1,5 +1,6 @@
 """The entry point. Only the chosen command's module is imported."""
 
+import gc
 import importlib
 import os
 import sys
@@ -117,4 +118,9 @@ def parser_of(name: str) -> Parser:
 
 def _module_of(name: str) -> ModuleType:
     """Import and return a command's module."""
-    return importlib.import_module(f"topomap.cli.{name}")
+    # Imports make no garbage, and looking for it meanwhile would take a tenth of `run`'s time.
+    gc.disable()
+    try:
+        return importlib.import_module(f"topomap.cli.{name}")
+    finally:
+        gc.enable()

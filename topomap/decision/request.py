@@ -23,6 +23,7 @@ class Observation(NamedTuple):
     pid: int | None = None
     before_start: bool = False  # the program has yet to start, as under `run` and unlike `pin()`
     command: Sequence[str] = ()  # what `run` is going to start
+    open_mpi_settings: str = ""  # the text of Open MPI's settings files
     sees_threads: bool = True  # /proc lists them
     openmp_shrank: bool = False  # OpenMP has bound the calling thread to one of its places
     is_x86_64: bool = True

@@ -98,9 +98,19 @@ def switches_left_on(situation: Situation, allotment: Allotment) -> Sequence[str
     left_on = []
     if situation.is_followed and not policy_of(situation.options):
         left_on.append(SGLANG_NUMA)  # If the hook cannot load, its binding is better than none.
-    if frameworks.open_mpi_binds_spawned(situation.env.users):
-        left_on.append(TENSORRT_LLM)  # Only its clearing would get those workers off one core.
+    if _open_mpi_will_bind(situation):
+        left_on.append(TENSORRT_LLM)  # Only its clearing would get its workers off one core.
     return left_on
+
+
+def _open_mpi_will_bind(situation: Situation) -> bool:
+    """Whether Open MPI would bind the workers that this process starts, whatever is exported."""
+    users, process = situation.env.users, situation.process
+    if "OMPI_COMM_WORLD_SIZE" in users:  # mpirun is running, and has read its settings.
+        # Its only rank probably spawns the workers, which get the default binding.
+        is_only_rank = users["OMPI_COMM_WORLD_SIZE"] == "1"
+        return is_only_rank and users.get("OMPI_MCA_rmaps_base_inherit") != "1"
+    return frameworks.asks_open_mpi_to_bind(users, process.command, process.open_mpi_settings)
 
 
 def _announced(situation: Situation, allotment: Allotment, placement: Placement) -> Placement:
@@ -146,8 +156,7 @@ def _switches(
     env = situation.env
     left_on = switches_left_on(situation, allotment)
     wanted = {name: "0" for name in frameworks.ON_BY_DEFAULT if name not in left_on}
-    asks_open_mpi = frameworks.asks_open_mpi_to_bind(env.users, situation.process.command)
-    if TENSORRT_LLM in wanted and not asks_open_mpi:
+    if TENSORRT_LLM in wanted:
         wanted |= OPEN_MPI_UNBOUND
     if situation.is_followed or not allotment.is_launcher:
         wanted |= _runtime_variables(situation, placement)

@@ -1,7 +1,8 @@
 """Pickles a machine as a recording, since `torch.save` or Ray may carry it anywhere.
 
 The pickle holds none of the environment but the variables that choose devices, and needs no file.
-A live machine is live again only where it was made. Anywhere else, it is that recording.
+A live machine is live again only where it was made: on that host, under the same variables that
+number the GPUs. Anywhere else, it is that recording.
 """
 
 import hashlib
@@ -20,7 +21,7 @@ from topomap.model.network import NIC_VARIABLES
 from topomap.sysfs.files import Files
 from topomap.sysfs.hardware import SysfsHardware
 from topomap.sysfs.tree import Folder, LiveRoot
-from topomap.vendors import visibility_variables
+from topomap.vendors import visibility, visibility_variables
 
 _NAME = "the pickled machine"
 
@@ -83,10 +84,11 @@ def unpack(packed: Packed) -> Source:
 
 
 def _this_host() -> str:
-    """Return a digest that differs between hosts, boots and containers, and reveals none."""
+    """Return a digest that differs between hosts, boots, containers and visible GPUs."""
     boot = Files(LiveRoot()).get("proc/sys/kernel/random/boot_id", str)
     sysfs = None
     if os.path.exists("/sys"):
         folder = os.stat("/sys")
         sysfs = (folder.st_ino, folder.st_dev)
-    return hashlib.sha256(repr((boot, platform.node(), sysfs)).encode()).hexdigest()
+    identity = (boot, platform.node(), sysfs, visibility(os.environ))
+    return hashlib.sha256(repr(identity).encode()).hexdigest()

@@ -15,33 +15,23 @@ OPEN_MPI_UNBOUND = {
     "OMPI_MCA_rmaps_base_inherit": "1",  # so that this also holds for MPI_Comm_spawn
     "PRTE_MCA_hwloc_default_binding_policy": "none",  # for Open MPI 5
 }
-# These ask for a binding too, but the variables above would silently override them.
-_OPEN_MPI_MAPPINGS = (
-    "OMPI_MCA_rmaps_base_mapping_policy",
-    "OMPI_MCA_rmaps_base_cpus_per_proc",
-    "OMPI_MCA_orte_rankfile",
-    "PRTE_MCA_rmaps_default_mapping_policy",
+# Where a user or a site keeps Open MPI's settings.
+OPEN_MPI_FILES = ("~/.openmpi/mca-params.conf", "/etc/openmpi/openmpi-mca-params.conf")
+# The flags and parameters that ask for a binding, which the variables above would override.
+_BINDS = (
+    r"binding_policy[\s=]+(?!none)\w"
+    r"|(map-?by|mapping_policy)[\s=]+\S*"
+    r"(pe=|pe-list|rankfile|hwthread|core|cache|socket|package|numa)"
+    r"|(^|\s)--?(rankfile|rf|cpus-per-(proc|rank)|n?persocket)[\s=]"
+    r"|(orte_rankfile|cpus_per_proc)[\s=]"
 )
-_OPEN_MPI_FLAGS = (
-    r"(^|\s)--?(rankfile|rf|cpus-per-(proc|rank)|n?persocket)[\s=]"
-    r"|--?map-?by[\s=]\S*(pe=|pe-list|rankfile|hwthread|core|cache|socket|package|numa)"
-)
 
 
-def asks_open_mpi_to_bind(users: Mapping[str, str], command: Sequence[str]) -> bool:
-    """Whether the user's variables, or flags in the command, choose Open MPI's binding."""
-    policies = (users.get(name, "") for name in OPEN_MPI_UNBOUND if name.endswith("policy"))
-    if any(policy.strip().lower() not in ("", "none") for policy in policies):
-        return True
-    if any(users.get(name) for name in _OPEN_MPI_MAPPINGS):
-        return True
-    return bool(re.search(_OPEN_MPI_FLAGS, " ".join(command), re.IGNORECASE))
-
-
-def open_mpi_binds_spawned(users: Mapping[str, str]) -> bool:
-    """Whether this is the only rank of an mpirun that will bind the workers that it spawns."""
-    passes_policy_on = users.get("OMPI_MCA_rmaps_base_inherit") == "1"
-    return users.get("OMPI_COMM_WORLD_SIZE") == "1" and not passes_policy_on
+def asks_open_mpi_to_bind(users: Mapping[str, str], command: Sequence[str], settings: str) -> bool:
+    """Whether the user's variables, the command or the settings files ask for a binding."""
+    variables = (f"{name}={value}" for name, value in users.items() if "_MCA_" in name)
+    lines = (line.partition("#")[0] for line in settings.splitlines())
+    return bool(re.search(_BINDS, " ".join((*variables, *command, *lines)), re.IGNORECASE))
 
 
 def is_switched_on(env: Mapping[str, str], switch: str) -> bool:

@@ -28,28 +28,34 @@ class Launcher:
         unbind: str = "",
         world: str = "",
     ) -> None:
-        """`unbind` is how a user turns its binding off. `world` has the rank in the whole job."""
+        """`unbind` is how a user turns its binding off.
+
+        `size_variables` and `world` are names, divided by spaces, of which the first that is set
+        counts. They give the number of ranks on this machine, and the rank in the whole job.
+        """
+        self.name = name
+        self.rank_variable = rank_variable
+        self.unbind = unbind
         self.world_variables = world.split()
-        self.name, self.rank_variable, self.unbind = name, rank_variable, unbind
         self._size_variables = size_variables.split()
 
     def variables(self, env: Env) -> dict[str, str]:
-        """Those that say which of its ranks a process is."""
+        """Return the variables that say which of this launcher's ranks a process is."""
         names = (self.rank_variable, *self._size_variables, *self.job_variables)
-        return (
-            {name: env[name] for name in names if name in env} if self.rank_variable in env else {}
-        )
+        if self.rank_variable not in env:
+            return {}
+        return {name: env[name] for name in names if name in env}
 
     def started(self, env: Env) -> bool:
         """Whether this process is one of its ranks. Scripts say "not distributed" with -1."""
         return env.get(self.rank_variable, "").strip() not in ("", "-1")
 
     def size(self, env: Env) -> int | None:
-        """The number of ranks on this machine."""
+        """Return the number of ranks on this machine, if the launcher says."""
         return next((_number(env, name) for name in self._size_variables if env.get(name)), None)
 
     def likely_size(self, env: Env) -> int | None:
-        """A guess, where it does not say, for what cannot be done without one."""
+        """Return a guess at the size, for options that cannot work without one."""
         return None
 
     def says_bound(self, env: Env) -> bool:
@@ -57,18 +63,19 @@ class Launcher:
         return False
 
     def masks(self, env: Env) -> list[CpuSet]:
-        """The masks that it says it gave its ranks, in their order."""
+        """Return the masks that the launcher says it gave its ranks, in their order."""
         return []
 
     def gpus_per_rank(self, env: Env) -> int | None:
+        """Return how many GPUs the launcher was asked to give each rank."""
         return None
 
     def gpus_here(self, env: Env) -> int | None:
-        """The number of GPUs that its ranks on this machine have between them."""
+        """Return how many GPUs the ranks on this machine have between them."""
         return None
 
     def imitator(self, env: Env) -> str | None:
-        """The framework that set its variable in its stead, and chooses GPUs in another way."""
+        """Return the name of a framework that has set the variable, and chooses GPUs its way."""
         return None
 
 
@@ -89,7 +96,18 @@ class OpenMpi(Launcher):
         return env.get("OMPI_MCA_orte_bound_at_launch") == "1"
 
 
-class IntelMpi(Launcher):
+class Hydra(Launcher):
+    def started(self, env: Env) -> bool:
+        """A Flux that Hydra started passes Hydra's variables on, but replaces those of PMI."""
+        is_flux_task = (
+            "FLUX_TASK_LOCAL_ID" in env
+            and env.get("PMI_RANK") == env.get("FLUX_TASK_RANK")
+            and env.get("PMI_SIZE") == env.get("FLUX_JOB_SIZE")
+        )
+        return super().started(env) and not is_flux_task
+
+
+class IntelMpi(Hydra):
     def started(self, env: Env) -> bool:
         return super().started(env) and any(name.startswith("I_MPI_") for name in env)
 
@@ -97,8 +115,9 @@ class IntelMpi(Launcher):
 class Pals(Launcher):
     def started(self, env: Env) -> bool:
         """On a Cray, srun sets these variables too, and gives JOB.STEP where PALS has a UUID."""
-        same = env.get(self.rank_variable) == env.get(_SLURM.rank_variable) and _SLURM.started(env)
-        by_srun = same and "PALS_LOCAL_SIZE" not in env and "-" not in env.get("PALS_APID", "")
+        is_slurms_rank = env.get(self.rank_variable) == env.get(_SLURM.rank_variable)
+        looks_like_pals = "PALS_LOCAL_SIZE" in env or "-" in env.get("PALS_APID", "")
+        by_srun = _SLURM.started(env) and is_slurms_rank and not looks_like_pals
         return super().started(env) and not by_srun
 
 
@@ -113,8 +132,9 @@ class Flux(Launcher):
         tasks, nodes = (env.get(f"FLUX_JOB_{name}", "") for name in ("SIZE", "NNODES"))
         if not all(re.fullmatch("[1-9][0-9]{0,8}", count) for count in (tasks, nodes)):
             return None
-        each, rest = divmod(int(tasks), int(nodes))
-        return None if rest or not _number(env, self.rank_variable) < each <= WORKER_LIMIT else each
+        per_node, rest = divmod(int(tasks), int(nodes))
+        fits = _number(env, self.rank_variable) < per_node <= WORKER_LIMIT
+        return per_node if fits and not rest else None
 
 
 class Slurm(Launcher):
@@ -128,7 +148,7 @@ class Slurm(Launcher):
         return super().started(env) and in_step and bool(env.get("SLURM_STEP_TASKS_PER_NODE"))
 
     def size(self, env: Env) -> int:
-        """This node's entry in a list such as `2(x3),1`."""
+        """Return this node's entry in a list such as `2(x3),1`."""
         counts = env["SLURM_STEP_TASKS_PER_NODE"]
         node = _number(env, "SLURM_NODEID") if "SLURM_NODEID" in env else 0
         for item in counts.split(","):
@@ -144,15 +164,14 @@ class Slurm(Launcher):
 
     def masks(self, env: Env) -> list[CpuSet]:
         listed = env.get("SLURM_CPU_BIND_LIST") or env.get("SLURM_CPU_BIND", "").partition(":")[2]
-        entries = (entry.partition("*") for entry in listed.split(",") if entry.strip())
-        return [
-            each
-            for mask, _, times in entries
-            for each in [CpuSet.from_mask(mask)] * (int(times[:4]) if times.isdecimal() else 1)
-        ]
+        masks = []
+        for entry in filter(str.strip, listed.split(",")):
+            mask, _, times = entry.partition("*")  # "0xff*4" is the same mask four times.
+            masks += [CpuSet.from_mask(mask)] * (int(times[:4]) if times.isdecimal() else 1)
+        return masks
 
     def gpus_per_rank(self, env: Env) -> int | None:
-        """From `cpu=4,gres/gpu:a100=2` or, up to Slurm 23.02, from `a100:2`."""
+        """Read `cpu=4,gres/gpu:a100=2` or, up to Slurm 23.02, `a100:2`."""
         tres = re.findall(
             r"gres[/:]gpu(?::[^,=]+?)?[:=]([0-9]{1,6})(?=,|$)", env.get("SLURM_TRES_PER_TASK", "")
         )
@@ -160,7 +179,7 @@ class Slurm(Launcher):
         return sum(map(int, tres or older)) or None
 
     def gpus_here(self, env: Env) -> int | None:
-        """The step's, however they are bound to its tasks."""
+        """Return the number of the step's GPUs, however they are bound to its tasks."""
         count = env.get("SLURM_GPUS_ON_NODE", "").strip()
         return int(count) if re.fullmatch("[1-9][0-9]{0,5}", count) else None
 
@@ -184,9 +203,6 @@ _SLURM = Slurm("Slurm", "SLURM_LOCALID", "", "srun --cpu-bind=none", "SLURM_PROC
 LAUNCHERS = [
     Torchrun("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE", world="RANK"),  # or DeepSpeed
     Horovod("Horovod", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", world="HOROVOD_RANK"),
-    # Flux is often started by an MPI launcher. Its default gives every task all of the job's
-    # cores, and `cpu-affinity=off` would let the job leave those.
-    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=on", "FLUX_TASK_RANK"),
     OpenMpi(
         "Open MPI",
         "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -197,14 +213,18 @@ LAUNCHERS = [
     _mvapich("MVP"),  # Its mpiexec is Hydra, and sets MPICH's variables too.
     _mvapich("MV2"),
     IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK PMI_ID"),
-    Launcher("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK PMI_ID"),
+    Hydra("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK PMI_ID"),
     Pals("Cray PALS", "PALS_LOCAL_RANKID", *_PALS, "PALS_RANKID"),
     Pals("Cray PALS", "PMI_LOCAL_RANK", *_PALS, "PMI_RANK"),
+    # Flux's default gives every task all the job's cores. With "off", the job may leave those.
+    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=on", "FLUX_TASK_RANK"),
     _SLURM,
 ]
 
 
 class Rank(NamedTuple):
+    """A worker's number among those on its machine, and what is known of its launcher."""
+
     rank: int
     size: int | None  # None where the launcher does not say
     launcher: Launcher | None = None  # None where the caller gave the rank
@@ -218,7 +238,8 @@ def rank_variables() -> list[str]:
 
 
 def launcher_variables(env: Env) -> dict[str, str]:
-    return {name: value for each in LAUNCHERS for name, value in each.variables(env).items()}
+    """Return every launcher's variables that say which of its ranks a process is."""
+    return {k: value for launcher in LAUNCHERS for k, value in launcher.variables(env).items()}
 
 
 def read_rank(env: Env, used: Env | None = None) -> Rank | None:
@@ -228,22 +249,25 @@ def read_rank(env: Env, used: Env | None = None) -> Rank | None:
     innermost launcher's variables make no sense.
     """
     ranks = _ranks(env, used or {})
-    return _telling_rank(ranks) if ranks else None
+    return _telling_rank(ranks, env) if ranks else None
 
 
-def _telling_rank(ranks: Sequence[Rank]) -> Rank:
+def _telling_rank(ranks: Sequence[Rank], env: Env) -> Rank:
     """Return the innermost rank that tells this process from its neighbours."""
     inner, *outer = ranks
-    is_scripts = inner.size is None and inner.launcher is not None and inner.launcher.copies_rank
-    if inner.size is None:  # A script or a plugin may have copied the rank, but not the size.
-        for other in outer:
-            if other.rank == inner.rank and other.size and (other.size > 1 or is_scripts):
-                return other
+    launcher = inner.launcher
+    assert launcher
+    # A script may have copied an outer launcher's rank, but not the size.
+    copied = [other for other in outer if other.rank == inner.rank]
+    if inner.size is None and launcher.copies_rank and copied:
+        return copied[0]
     # Each of an outer launcher's ranks may be an inner one's only rank, or be told LOCAL_RANK=0.
-    is_same_everywhere = inner.size == 1 or (is_scripts and inner.rank == 0)
-    is_copy = is_scripts and any(other.rank == inner.rank for other in outer)
-    if is_copy or (is_same_everywhere and any(other.size != 1 for other in outer)):
-        return _telling_rank(outer)
+    several = [other for other in outer if other.size != 1]
+    by_script = launcher.copies_rank and env.keys().isdisjoint(launcher.job_variables)
+    if several and inner.rank == 0:
+        is_constant = by_script and inner.size in (None, several[0].size) and not copied
+        if inner.size == 1 or is_constant:
+            return _telling_rank(outer, env)
     return inner
 
 
@@ -253,8 +277,10 @@ def world_rank(env: Env) -> int | None:
         ranks = _ranks(env, {})
     except ParseError:
         return None
+    if not ranks:
+        return None
+    local = _telling_rank(ranks, env)
     for other in ranks:
-        local = _telling_rank(ranks)
         if other.launcher and other.rank == local.rank and other.size in (None, local.size):
             for name in other.launcher.world_variables:
                 if re.fullmatch("[0-9]{1,9}", text := env.get(name, "").strip()):

@@ -9,7 +9,7 @@ from topomap.health.findings import Card, Finding, Unchecked, cards_of
 from topomap.health.pairing import Pairs, pair
 from topomap.health.profile import Profile, profile
 from topomap.model.address import PciAddress
-from topomap.model.errors import listing
+from topomap.model.errors import FormatError, listing
 
 
 def against(machine: Machine, good: Machine) -> Report:
@@ -19,6 +19,9 @@ def against(machine: Machine, good: Machine) -> Report:
     """
     norm = profile(good)
     found = profile(machine)
+    if bool(norm.kinds) != bool(found.kinds):
+        side = "this machine" if norm.kinds else "the good recording"
+        raise FormatError(f"cannot check against the good machine: {side} has no PCI device at all")
     pairs = pair(norm, found)
     findings, unchecked = report(machine)
     usual = _usual_warnings(good, pairs)
@@ -68,10 +71,6 @@ def _differences(
     for fact, addresses in not_compared(norm, found).items():
         names = [card_for(address).name for address in addresses]
         lacking.append(f"{fact} ({listing(names, 3)})" if names else fact)
-    if not norm.kinds:
-        yield Unchecked(
-            "unexpected", "cannot check the cards, since the good recording has no PCI device"
-        )
     if lacking:
         yield Unchecked("unexpected", f"only the good recording shows {listing(lacking, 12)}")
 

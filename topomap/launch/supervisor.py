@@ -17,8 +17,10 @@ GRACE = 5.0  # the seconds that a job gets between TERM and KILL, once a worker 
 
 # Jobs save their work on these signals, and then end. That may take any time.
 _SAVE_AND_END = {signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2}
-# Wrappers such as `timeout` send one signal twice. Within these seconds, that counts as once.
-_ECHO = 0.1
+# One interrupt can arrive twice. `timeout` sends it twice at once, and a wrapper script may pass on
+# a Ctrl-C that the terminal has sent to us too. Within these seconds, that counts as once.
+_ECHO_FROM_SAME_SENDER = 0.1
+_ECHO_FROM_ANOTHER = 2.0
 
 
 def supervise(
@@ -56,7 +58,7 @@ class _Job:
         self.must_kill = False
         self._say = say
         self._is_one_command = is_one_command
-        self._was_interrupted = False
+        self._first_interrupt: tuple[int, float] | None = None  # its sender, and when it came
         self._deadline = math.inf  # when a failed job is killed
 
     def wait(self) -> None:
@@ -84,14 +86,20 @@ class _Job:
         is_the_commands_own = self._is_one_command and sent_by_terminal(received)
         if received.si_signo != signal.SIGINT or is_the_commands_own:
             self.workers.forward(received)
-        elif self._was_interrupted:
+        elif not self._first_interrupt:
+            self._first_interrupt = received.si_pid, time.monotonic()
+            self.workers.forward(received)
+            self.workers.discard(signal.SIGINT, seconds=_ECHO_FROM_SAME_SENDER)
+            self._say("interrupted: waiting for the job to end; a second interrupt kills it")
+        elif not self._is_echo(received):
+            self._say("interrupted again: killing the job")
             self.workers.status = self.workers.status or 128 + signal.SIGINT
             self.must_kill = True
-        else:
-            self._was_interrupted = True
-            self.workers.forward(received)
-            self.workers.discard(signal.SIGINT, seconds=_ECHO)
-            self._say("interrupted: waiting for the job to end; a second interrupt kills it")
+
+    def _is_echo(self, received: signal.struct_siginfo) -> bool:
+        assert self._first_interrupt
+        sender, moment = self._first_interrupt
+        return received.si_pid != sender and time.monotonic() < moment + _ECHO_FROM_ANOTHER
 
 
 def _die_of(number: int) -> None:

@@ -36,8 +36,10 @@ class CpuSet(Set[int]):
             self._bits = _parse_list(cpus)
         elif isinstance(cpus, CpuSet):
             self._bits = cpus._bits
-        elif isinstance(cpus, bytes | bytearray):  # Each byte would be taken for a CPU's number.
-            raise ParseError(f"a CPU list is text, and not bytes: decode {cpus[:60]!r} first")
+        elif isinstance(cpus, bytes | bytearray | memoryview):  # Each byte would count as a CPU.
+            raise ParseError(
+                f"a CPU list is text, and not bytes: decode {bytes(cpus[:60])!r} first"
+            )
         else:
             bits = 0
             for cpu in cpus:
