@@ -76,7 +76,8 @@ def _why_nothing_binds(machine: Machine) -> Notice | None:
 
 def _policy_works(decision: Decision, warnings: Notices) -> bool:
     """Try the first worker's memory policy in this process, and put the old one back."""
-    first, applier = decision.bindings[0], applying.APPLIER
+    first = decision.bindings[0]
+    applier = applying.APPLIER
     if not first.memory:
         return True
     restore = applier.save_policy()

@@ -65,12 +65,16 @@ def _text(result: Trial, metric: str | None) -> str:
         return result.conclusion
     header = ("ARM", "CPUS", "THREADS", "MEDIAN", "SPEED-UP", "95% INTERVAL", "VERDICT")
     rows = [_row(arm, "" if metric else " s") for arm in result.arms]
-    finished = f"Interrupted after {len(result.arms[0].values)} round(s). " * result.interrupted
-    return f"{table(header, rows)}\n\n{wrap(finished + result.conclusion)}"
+    conclusion = result.conclusion
+    if result.interrupted:
+        conclusion = f"Interrupted after {len(result.arms[0].values)} round(s). {conclusion}"
+    return f"{table(header, rows)}\n\n{wrap(conclusion)}"
 
 
 def _row(arm: Arm, unit: str) -> list[str]:
-    cpus = " ".join(map(str, arm.cpus[:4])) + " ..." * (len(arm.cpus) > 4)
+    cpus = " ".join(map(str, arm.cpus[:4]))
+    if len(arm.cpus) > 4:
+        cpus += " ..."
     return [
         arm.name,
         cpus or "?",

@@ -33,7 +33,7 @@ from topomap.discovery.locate import locate
 from topomap.discovery.machine import Machine
 from topomap.discovery.selectors.forms import split
 from topomap.environ.state import PLACEMENT
-from topomap.formats.files import read_file
+from topomap.formats.whole_files import read_file
 from topomap.model.arguments import Selector, is_selector
 from topomap.model.device import Device
 from topomap.model.errors import FormatError, OpenCLError, SelectorError, listing

@@ -12,7 +12,7 @@ from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus
 from topomap.placement.planner import Planner, describe, reason_for, slice_owners
 from topomap.placement.quota import quota_part, slices_fraction, within_quota
-from topomap.placement.sharing import SharedCores
+from topomap.placement.shared_cores import SharedCores
 from topomap.placement.values import Placement
 
 
@@ -40,7 +40,8 @@ def planner_for(situation: Situation) -> Planner:
 
 def allot(situation: Situation, layout: Layout) -> Allotment:
     """Return what one process gets."""
-    local, workers = situation.rank, layout.peers.workers
+    local = situation.rank
+    workers = layout.peers.workers
     planner = None if situation.named.lost else planner_for(situation)
     placement = place(situation, layout, planner)
     has_peers = local.size != 1 if local else len(workers) > 1
@@ -168,7 +169,8 @@ def _own_cores(
 
 def _cores_with_slice(situation: Situation, layout: Layout, planner: Planner) -> CpuSet:
     """Return the cores that a worker on shared cores would have had with --slice."""
-    peers, gpus = layout.peers, layout.gpus
+    peers = layout.peers
+    gpus = layout.gpus
     if not isinstance(peers, KnownPeers):
         peers = only(gpus, situation.slice_owners(gpus))
     elif peers.slices is None and gpus in peers.workers:
@@ -180,7 +182,8 @@ def _undivided(
     situation: Situation, layout: Layout, planner: Planner, count: int | None
 ) -> Placement:
     """Return the part of the scope that is near a rank's GPUs, or else all of it."""
-    local, gpus = situation.rank, layout.gpus
+    local = situation.rank
+    gpus = layout.gpus
     widen = bool(situation.options["widen"])
     placement = planner.place([gpus], count=count, widen=widen)[0]
     # Ranks with the same mask would all take the same few cores, so a count is only checked.
@@ -205,13 +208,15 @@ def _shared_cores(
 ) -> Placement:
     """Return the shared cores near the process's GPUs, with `count` threads or its fair number."""
     assert situation.rank
-    peers, gpus = layout.peers, layout.gpus
+    peers = layout.peers
+    gpus = layout.gpus
     if isinstance(peers, KnownPeers) and set(gpus) <= set(peers.workers[peers.position]):
         gpus = peers.workers[peers.position]  # It may have chosen only part of its group.
     cores = _neighbourhood(situation, gpus, planner)
     placement = _described(situation, layout.gpus, cores.cpus(gpus), has_spare=True)
     core_count = placement.threads
-    ranks, job_gpus = situation.rank.size, situation.job_gpus or 1
+    ranks = situation.rank.size
+    job_gpus = situation.job_gpus or 1
     if count:
         threads = min(count, len(placement.cpus))
     elif situation.is_alone:
@@ -269,7 +274,8 @@ def _part_of_quota(situation: Situation, workers: Sequence[Gpus], gpus: Gpus) ->
 
     `workers` are those that are known to divide the scope, and `gpus` are this worker's.
     """
-    machine, scope = situation.machine, situation.scope
+    machine = situation.machine
+    scope = situation.scope
     if not machine.cpu_quota:
         return None
     listed = len(workers) or 1

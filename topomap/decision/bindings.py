@@ -25,7 +25,8 @@ def make_bindings(
     situation: Situation, allotments: Sequence[Allotment], policy: str | None, warnings: Notices
 ) -> list[Binding]:
     """Return a binding for each allotment, as yet without variables or NICs."""
-    machine, options = situation.machine, situation.options
+    machine = situation.machine
+    options = situation.options
     if allotments[0].cause:
         placements = [_left_alone(situation, allotment) for allotment in allotments]
     else:
@@ -58,7 +59,8 @@ def not_pinned(machine: Machine, mask: CpuSet, cause: str, quota: int | None = N
 
 def _left_alone(situation: Situation, allotment: Allotment) -> Placement:
     """Return the placement to report for a process that is not bound."""
-    machine, planned = situation.machine, allotment.placement
+    machine = situation.machine
+    planned = allotment.placement
     cpus = situation.process.mask if situation.doubt else situation.scope.cpus
     placement = not_pinned(machine, cpus, str(allotment.cause), allotment.quota)
     placement = placement._replace(rank=planned.rank)
@@ -101,7 +103,9 @@ def _binding(
 
 def _enclosure(situation: Situation, allotment: Allotment) -> Enclosure:
     """Return what the worker's descendants will be told of its placement."""
-    process, request, placement = situation.process, situation.request, allotment.placement
+    process = situation.process
+    request = situation.request
+    placement = allotment.placement
     # A pin() within `run` or a claim divides this placement, and does not replace it.
     is_replaceable = not process.before_start and not request.picked
     return Enclosure(

@@ -64,7 +64,8 @@ def _bound_by_openmp(situation: Situation) -> Iterator[Notice]:
             "OpenMP had already bound this thread, and keeps the places that it chose for its own; "
             "call pin() before OpenMP loads, or use `topomap run`",
         )
-    local, cpus = situation.rank, situation.scope.cpus
+    local = situation.rank
+    cpus = situation.scope.cpus
     is_crowded = local is not None and not local.bound and len(cpus) < (local.size or 1)
     if is_crowded and openmp_binds(situation.process.env):
         yield Notice(
@@ -76,7 +77,8 @@ def _bound_by_openmp(situation: Situation) -> Iterator[Notice]:
 
 def _poorly_bound(situation: Situation, placement: Placement) -> Iterator[Notice]:
     """Warn if the launcher has bound the rank far from its GPU, or to one core."""
-    launcher, scope = _binding_launcher(situation), situation.scope
+    launcher = _binding_launcher(situation)
+    scope = situation.scope
     if not launcher:
         return
     if placement.fit == "remote":

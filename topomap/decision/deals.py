@@ -6,10 +6,10 @@ from topomap.decision.peers import KnownPeers, only
 from topomap.decision.situation import Situation
 from topomap.environ.launchers import Rank
 from topomap.placement.closest import closest, dealt
-from topomap.placement.mapping import Each, Gpus, assign_gpus, gpu_groups
+from topomap.placement.mapping import Gpus, GpusPerWorker, assign_gpus, gpu_groups
 
 
-def assigned(situation: Situation, workers: int | None, per_worker: Each) -> list[Gpus]:
+def assigned(situation: Situation, workers: int | None, per_worker: GpusPerWorker) -> list[Gpus]:
     """Return the devices of each of some workers. With no number, no device is left idle."""
     order = situation.options["map"]
     return assign_gpus(situation.machine, situation.devices, workers, per_worker, order)
@@ -18,7 +18,8 @@ def assigned(situation: Situation, workers: int | None, per_worker: Each) -> lis
 def default_deal(situation: Situation) -> list[Gpus]:
     """Return the devices that each rank has by default. With no size, each GPU has a rank."""
     assert situation.rank
-    per_rank, near = gpus_per_rank(situation), situation.near
+    per_rank = gpus_per_rank(situation)
+    near = situation.near
     # If this rank names several GPUs, all ranks probably name as many.
     names_several = 1 < len(near) <= len(situation.devices) and all(device.pci for device in near)
     if per_rank == 1 and names_several and not situation.selects_one_by_one:
@@ -29,11 +30,12 @@ def default_deal(situation: Situation) -> list[Gpus]:
 def groups_of(situation: Situation) -> list[Gpus]:
     """Return the runs of consecutive devices that the ranks can have."""
     assert situation.rank
-    size, per_rank = situation.rank.size, gpus_per_rank(situation)
+    size = situation.rank.size
+    per_rank = gpus_per_rank(situation)
     return gpu_groups(situation.machine, situation.devices, size, per_rank)
 
 
-def gpus_per_rank(situation: Situation) -> Each:
+def gpus_per_rank(situation: Situation) -> GpusPerWorker:
     """Return how many devices each rank has. A launcher's count holds if it accounts for all."""
     local = situation.rank
     assert local
@@ -72,5 +74,6 @@ def is_in_order(local: Rank, place: int, places: int) -> bool:
     """Whether each rank can have its own place, or this rank has its place by blocks or in turn."""
     if not local.size:
         return local.rank < places
-    in_blocks, in_turn = local.rank * places // local.size, local.rank % places
+    in_blocks = local.rank * places // local.size
+    in_turn = local.rank % places
     return local.size <= places or place in (in_blocks, in_turn)

@@ -16,7 +16,8 @@ def hide_other_gpus(
     situation: Situation, placement: Placement, notices: Notices
 ) -> tuple[Placement, dict[str, str]]:
     """Return the placement with its devices' new numbers, and the variables that hide the rest."""
-    machine, request = situation.machine, situation.request
+    machine = situation.machine
+    request = situation.request
     if not request.picked and not request.hides_gpus:
         return placement, {}
     own = tuple(map(machine.device, placement.devices))
@@ -58,7 +59,8 @@ def _hide_by_numbers(
 
 def _showing_only(machine: Machine, devices: Gpus) -> Isolation | None:
     """Return the variables that leave only these devices visible, if there are such."""
-    vendor, slots = machine.inventory.vendor_of(devices[0]), _slots(machine, devices)
+    vendor = machine.inventory.vendor_of(devices[0])
+    slots = _slots(machine, devices)
     return vendor.isolate(slots) if vendor and slots else None
 
 

@@ -47,7 +47,8 @@ def as_process(situation: Situation) -> Layout:
 
 def no_launcher(situation: Situation) -> Layout:
     """The process is a whole job. It runs near what it names, or else near all its GPUs."""
-    per_worker, scope = situation.gpus_per_worker, situation.scope
+    per_worker = situation.gpus_per_worker
+    scope = situation.scope
     gpus = situation.near
     if not gpus:
         gpus = situation.devices if per_worker == 1 else assigned(situation, 1, per_worker)[0]
@@ -135,7 +136,8 @@ def on_chosen_groups(situation: Situation, groups_per_rank: int | None) -> Layou
     The rank gets the slices of the groups that its GPUs are in, divided among the ranks that an
     even deal gives those. Every rank is taken to have `groups_per_rank`, by default as many.
     """
-    local, chosen = _rank(situation), situation.near
+    local = _rank(situation)
+    chosen = situation.near
     groups = groups_of(situation)
     if left_over := situation.devices[sum(map(len, groups)) :]:
         groups.append(left_over)
@@ -162,7 +164,8 @@ def other_target(situation: Situation) -> Layout | None:
     near = situation.near
     if not near:
         return None
-    local, deal = _rank(situation), default_deal(situation)
+    local = _rank(situation)
+    deal = default_deal(situation)
     # A lone rank that names one of its own GPUs still has them all.
     has_them_all = local.size == 1 and not situation.is_followed and set(near) <= set(deal[0])
     gpus = deal[0] if has_them_all else near
@@ -179,13 +182,15 @@ def names_stray_gpu(situation: Situation) -> bool:
 
 def one_of_ranks(situation: Situation) -> Layout:
     """The ranks share a mask and see all the GPUs, so each takes its place in one plan."""
-    deal, position = default_deal(situation), _rank(situation).rank
+    deal = default_deal(situation)
+    position = _rank(situation).rank
     return Layout(gpus=deal[position], peers=KnownPeers(deal, position, situation.slices(*deal)))
 
 
 def _among_unseen(situation: Situation, gpus: Gpus) -> Layout:
     """Return the layout of an unbound rank, going by where its GPUs lie among the machine's."""
-    local, env = _rank(situation), situation.process.env
+    local = _rank(situation)
+    env = situation.process.env
     launcher = local.launcher
     assert launcher
     owners = situation.slice_owners(gpus)
@@ -217,14 +222,16 @@ def _among_unseen(situation: Situation, gpus: Gpus) -> Layout:
     # A variable that one rank was given may be all the ranks', as with `mpirun -x`. --slice says
     # that it is not, and a scheduler deals the GPUs out itself.
     if not situation.scope.sliced and not launcher.assigns_gpus:
-        in_turn, in_blocks = local.rank % places, local.rank * places // (local.size or places)
+        in_turn = local.rank % places
+        in_blocks = local.rank * places // (local.size or places)
         is_sure = is_sure and place in (in_turn, in_blocks)
     return Layout(gpus=gpus, peers=by_turns(local, gpus, places, owners), shared=not is_sure)
 
 
 def _slices_do_not_fit(situation: Situation, gpus_in_use: int) -> bool:
     """Whether a job uses only some of the GPUs, or its cpuset is equally near or far from each."""
-    cpus, gpus = situation.scope.cpus, situation.machine.catalog.candidates
+    cpus = situation.scope.cpus
+    gpus = situation.machine.catalog.candidates
     is_one_place = all(cpus <= gpu.cpus or cpus.isdisjoint(gpu.cpus) for gpu in gpus)
     return gpus_in_use < len(gpus) or is_one_place
 

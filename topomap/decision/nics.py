@@ -38,7 +38,8 @@ def with_nics(
     situation: Situation, bindings: Sequence[Binding], warnings: Notices
 ) -> list[Binding]:
     """Return the bindings with each worker's NICs, and the variables that name them."""
-    machine, local = situation.machine, situation.rank
+    machine = situation.machine
+    local = situation.rank
     network = network_for(machine, situation.options)
     if not network:
         return list(bindings)

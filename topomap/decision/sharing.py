@@ -22,7 +22,8 @@ def with_cores(
     """
     if layout.cause or not are_gpus(situation.near):
         return layout
-    local, scope = situation.rank, situation.scope
+    local = situation.rank
+    scope = situation.scope
     if local and local.bound:
         return layout
     may_share = (
@@ -54,7 +55,8 @@ def _shares_when_dealt(situation: Situation, layout: Layout) -> bool:
 
 def has_cpuset_to_itself(situation: Situation, layout: Layout) -> bool:
     """Whether a process that names no device is the only worker in its job's own cpuset."""
-    gpus, per_worker = layout.gpus, situation.options["gpus_per_worker"]
+    gpus = layout.gpus
+    per_worker = situation.options["gpus_per_worker"]
     if not gpus or situation.request.near or situation.is_listed or not situation.is_alone:
         return False
     is_one_worker = per_worker == "auto" or len(gpus) <= per_worker

@@ -10,7 +10,7 @@ from topomap.discovery.machine import Machine
 from topomap.environ.launchers import Rank
 from topomap.environ.ownership import Environment
 from topomap.model.errors import ParseError
-from topomap.placement.mapping import Each, Gpus, chosen_devices
+from topomap.placement.mapping import Gpus, GpusPerWorker, chosen_devices
 from topomap.placement.options import Options, Trait, asks, having, reset
 from topomap.placement.planner import slice_owners
 
@@ -94,7 +94,7 @@ class Situation(NamedTuple):
         return bool(self.scope.listed) or self.options["devices"] is not None
 
     @property
-    def gpus_per_worker(self) -> Each:
+    def gpus_per_worker(self) -> GpusPerWorker:
         return "auto" if self.takes_every_gpu else self.options["gpus_per_worker"]
 
     @property

@@ -41,7 +41,8 @@ def count_variables(
     # vLLM stops choosing a count for its workers if it finds one, so a followed job gets none.
     if allotment.is_launcher or situation.is_followed:
         return {}
-    env, process = situation.env, situation.process
+    env = situation.env
+    process = situation.process
     is_narrowed = binding.binds and binding.placement.cpus < situation.machine.cpus
     limits_itself = bool(re.search(_TORCH_LAUNCHERS, " ".join(process.command)))
     names = []

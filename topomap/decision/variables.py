@@ -105,7 +105,8 @@ def switches_left_on(situation: Situation, allotment: Allotment) -> Sequence[str
 
 def _open_mpi_will_bind(situation: Situation) -> bool:
     """Whether Open MPI would bind the workers that this process starts, whatever is exported."""
-    users, process = situation.env.users, situation.process
+    users = situation.env.users
+    process = situation.process
     if "OMPI_COMM_WORLD_SIZE" in users:  # mpirun is running, and has read its settings.
         # Its only rank probably spawns the workers, which get the default binding.
         is_only_rank = users["OMPI_COMM_WORLD_SIZE"] == "1"
@@ -142,7 +143,8 @@ def _opencl_context(
         from topomap.decision.opencl import context_variable  # A plain `run` needs no OpenCL.
 
         return context_variable(situation, announced, hides_gpus, warnings)
-    before, ours = situation.env.state.placement, situation.env.ours
+    before = situation.env.state.placement
+    ours = situation.env.ours
     if not before or hides_gpus or PYOPENCL_CTX not in ours:
         return {}
     has_same_devices = computing_devices(placement.devices) in ((), before.devices)

@@ -5,8 +5,8 @@ import os
 from topomap.discovery.capture import capture
 from topomap.discovery.load import load
 from topomap.discovery.machine import Machine
-from topomap.formats.files import write_file
 from topomap.formats.pseudonyms import Pseudonyms
+from topomap.formats.whole_files import write_file
 
 
 def record(path: str | os.PathLike[str], machine: Machine | None = None) -> None:

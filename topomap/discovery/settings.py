@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from topomap.discovery.source import Source
-from topomap.formats.files import read_file
+from topomap.formats.whole_files import read_file
 from topomap.model.errors import FormatError
 from topomap.model.network import NIC_VARIABLES
 from topomap.sysfs.tree import FILE_LIMIT, Tree, os_error

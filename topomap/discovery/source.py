@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from topomap.formats.files import read_file
+from topomap.formats.whole_files import read_file
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.drivers import Answer, HostSetup, Slot

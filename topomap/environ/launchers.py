@@ -196,13 +196,34 @@ def _mvapich(prefix: str) -> Launcher:
     )
 
 
-_HYDRA = ("MPI_LOCALRANKID", "MPI_LOCALNRANKS")
-_PALS = ("PALS_LOCAL_SIZE PMI_LOCAL_SIZE", "mpiexec --cpu-bind none")
-_SLURM = Slurm("Slurm", "SLURM_LOCALID", "", "srun --cpu-bind=none", "SLURM_PROCID")
+def _hydra(kind: type[Hydra], name: str, unbind: str) -> Launcher:
+    return kind(
+        name,
+        "MPI_LOCALRANKID",
+        size_variables="MPI_LOCALNRANKS",
+        unbind=unbind,
+        world="PMI_RANK PMI_ID",
+    )
+
+
+def _pals(rank_variable: str, world: str) -> Launcher:
+    return Pals(
+        "Cray PALS",
+        rank_variable,
+        size_variables="PALS_LOCAL_SIZE PMI_LOCAL_SIZE",
+        unbind="mpiexec --cpu-bind none",
+        world=world,
+    )
+
+
+_SLURM = Slurm("Slurm", "SLURM_LOCALID", unbind="srun --cpu-bind=none", world="SLURM_PROCID")
 # Innermost first: a launcher that another one started inherits that one's variables.
 LAUNCHERS = [
-    Torchrun("torchrun", "LOCAL_RANK", "LOCAL_WORLD_SIZE LOCAL_SIZE", world="RANK"),  # or DeepSpeed
-    Horovod("Horovod", "HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE", world="HOROVOD_RANK"),
+    # DeepSpeed sets torchrun's rank, and LOCAL_SIZE.
+    Torchrun("torchrun", "LOCAL_RANK", size_variables="LOCAL_WORLD_SIZE LOCAL_SIZE", world="RANK"),
+    Horovod(
+        "Horovod", "HOROVOD_LOCAL_RANK", size_variables="HOROVOD_LOCAL_SIZE", world="HOROVOD_RANK"
+    ),
     OpenMpi(
         "Open MPI",
         "OMPI_COMM_WORLD_LOCAL_RANK",
@@ -212,12 +233,14 @@ LAUNCHERS = [
     ),
     _mvapich("MVP"),  # Its mpiexec is Hydra, and sets MPICH's variables too.
     _mvapich("MV2"),
-    IntelMpi("Intel MPI", *_HYDRA, "I_MPI_PIN=0", "PMI_RANK PMI_ID"),
-    Hydra("MPICH", *_HYDRA, "mpiexec -bind-to none", "PMI_RANK PMI_ID"),
-    Pals("Cray PALS", "PALS_LOCAL_RANKID", *_PALS, "PALS_RANKID"),
-    Pals("Cray PALS", "PMI_LOCAL_RANK", *_PALS, "PMI_RANK"),
+    _hydra(IntelMpi, "Intel MPI", unbind="I_MPI_PIN=0"),
+    _hydra(Hydra, "MPICH", unbind="mpiexec -bind-to none"),
+    _pals("PALS_LOCAL_RANKID", world="PALS_RANKID"),
+    _pals("PMI_LOCAL_RANK", world="PMI_RANK"),
     # Flux's default gives every task all the job's cores. With "off", the job may leave those.
-    Flux("Flux", "FLUX_TASK_LOCAL_ID", "", "flux run -o cpu-affinity=on", "FLUX_TASK_RANK"),
+    Flux(
+        "Flux", "FLUX_TASK_LOCAL_ID", unbind="flux run -o cpu-affinity=on", world="FLUX_TASK_RANK"
+    ),
     _SLURM,
 ]
 
@@ -303,7 +326,8 @@ def _ranks(env: Env, used: Env) -> list[Rank]:
 
 
 def _rank_of(launcher: Launcher, env: Env) -> Rank:
-    size, rank = launcher.size(env), _number(env, launcher.rank_variable)
+    size = launcher.size(env)
+    rank = _number(env, launcher.rank_variable)
     if size is not None and rank >= size:
         raise ParseError(
             f"{launcher.rank_variable}={rank}, but {launcher.name} started {size} here"

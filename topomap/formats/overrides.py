@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from topomap.formats.files import read_file
 from topomap.formats.safexml import is_xml, parse_xml
+from topomap.formats.whole_files import read_file
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import FormatError, ParseError, quoted

@@ -25,7 +25,8 @@ def claimed(
     machine: Machine, options: Options, wait: float, notices: Notices, say: Callable[[str], None]
 ) -> Iterator[Picked]:
     """Pick GPUs and hold them. While it waits, for up to `wait` seconds, it holds nothing."""
-    deadline, told = time.monotonic() + wait, None
+    deadline = time.monotonic() + wait
+    told = None  # the last reason for waiting that the user was given
     with contextlib.ExitStack() as locks:
         while True:
             # A machine keeps its driver's answers, so each look takes a new one.
@@ -39,7 +40,8 @@ def claimed(
                     advice = f"gave up after {wait:g} s" if wait else "--wait would wait"
                     raise TooFewFree(f"{error} ({advice})") from None
                 if told != str(error):
-                    say(f"waiting: {(told := str(error))}")
+                    told = str(error)
+                    say(f"waiting: {told}")
             time.sleep(min(_PAUSE, left))
         yield picked
 
@@ -47,10 +49,10 @@ def claimed(
 def _check_not_ours(
     machine: Machine, options: Options, holders: Mapping[PciAddress, GpuHolder]
 ) -> None:
-    """It is no use to wait for this process, or for one that waits for it."""
+    """Raise PlanError if the GPUs are held by this process or an ancestor, which waits for it."""
     family = {os.getpid(), *ancestors(os.getpid())}
     try:
-        pick(machine, options, {gpu: each for gpu, each in holders.items() if each.pid in family})
+        pick(machine, options, {gpu: by for gpu, by in holders.items() if by.pid in family})
     except TooFewFree as error:
         raise PlanError(f"{error}, which is part of this very job; pick only once") from None
 
@@ -61,7 +63,8 @@ def _take(
     busy: dict[PciAddress, GpuHolder],
     locks: contextlib.ExitStack,
 ) -> Picked:
-    _ = machine.inventory.peer_links  # this may ask a driver, which others need not wait for
+    """Pick free GPUs and lock them. The locks go into `locks`."""
+    _ = machine.inventory.peer_links  # This may ask a driver, which others need not wait for.
     # Jobs choose in turn, so that none is refused for GPUs that another holds only in passing.
     with contextlib.ExitStack() as turn:
         deadline = time.monotonic() + _TURN
@@ -80,6 +83,7 @@ def _take(
 
 
 def _lock(path: str, stack: contextlib.ExitStack) -> bool:
+    """Lock a folder until the stack closes. Returns False if another process has the lock."""
     try:
         folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
@@ -96,8 +100,8 @@ def _lock(path: str, stack: contextlib.ExitStack) -> bool:
 
 
 def _unlock(folder: int, owner: int) -> None:
-    """A forked child shares the lock. It must neither keep it nor end it."""
-    with contextlib.suppress(OSError):  # the program may have closed it
+    """End a lock. A forked child shares the lock, and so only closes its own descriptor."""
+    with contextlib.suppress(OSError):  # The program may have closed the descriptor.
         if os.getpid() == owner:
             fcntl.flock(folder, fcntl.LOCK_UN)
         os.close(folder)

@@ -65,7 +65,8 @@ class _Job:
         """Return once the job has ended, or once it is to be killed."""
         while not self.must_kill and not self._has_ended():
             # A signal that has arrived twice in one go is one signal.
-            for received in {each.si_signo: each for each in self.workers.wait()}.values():
+            by_number = {received.si_signo: received for received in self.workers.wait()}
+            for received in by_number.values():
                 self._forward(received)
             if self.forwarded & _SAVE_AND_END:
                 self._deadline = math.inf

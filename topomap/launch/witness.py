@@ -21,11 +21,11 @@ def sent_by_terminal(received: signal.struct_siginfo) -> bool:
 
 
 class Witness:
-    """Make one while the signals of interest are blocked. It ends with this process."""
+    """The idle `cat`. Make this while the signals are blocked. It ends with this process."""
 
     def __init__(self) -> None:
         self._input, _ = os.pipe()
-        self._seen = 0  # a bit for each signal
+        self._unclaimed = 0  # a bit for each signal that the group has had, until `saw` reports it
         self.pid = self._start()
 
     def _start(self) -> int | None:
@@ -36,13 +36,16 @@ class Witness:
         return None
 
     def saw(self, received: signal.struct_siginfo) -> bool:
+        """Whether a signal that we have received went to our whole process group."""
         status = self.pid and Files(LiveRoot()).get(f"proc/{self.pid}/status", fields)
         if not self.pid or not status or "ShdPnd" not in status:
-            # Then only the terminal's are known to go to the group. A hang-up may not.
+            # Then only the terminal's signals are known to go to the group. A hang-up may not.
             return sent_by_terminal(received) and received.si_signo != signal.SIGHUP
-        if pending := int(status["ShdPnd"], 16):  # they stay pending, so it has to be replaced
+        if pending := int(status["ShdPnd"], 16):  # Signals stay pending, so `cat` is replaced.
             os.kill(self.pid, signal.SIGKILL)
-            self.pid, self._seen = self._start(), self._seen | pending
-        seen = self._seen & 1 << received.si_signo - 1
-        self._seen ^= seen
-        return bool(seen)
+            self.pid = self._start()
+            self._unclaimed |= pending
+        bit = 1 << (received.si_signo - 1)
+        went_to_group = bool(self._unclaimed & bit)
+        self._unclaimed &= ~bit
+        return went_to_group

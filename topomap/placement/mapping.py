@@ -13,7 +13,7 @@ from topomap.model.errors import PlanError
 from topomap.placement.options import Options, check_count
 
 Gpus = tuple[Device, ...]  # one worker's devices
-Each = int | Literal["auto"]  # how many devices each worker gets
+GpusPerWorker = int | Literal["auto"]  # how many devices each worker gets
 
 
 def selectors_in(devices: Selector | Sequence[Selector]) -> list[Selector]:
@@ -36,7 +36,11 @@ def chosen_devices(machine: Machine, options: Options) -> Gpus:
 
 
 def assign_gpus(
-    machine: Machine, devices: Gpus, workers: int | None, per_worker: Each, order: str = "cyclic"
+    machine: Machine,
+    devices: Gpus,
+    workers: int | None,
+    per_worker: GpusPerWorker,
+    order: str = "cyclic",
 ) -> list[Gpus]:
     """Return each worker's devices. `order` is a word of `--map`.
 
@@ -61,7 +65,7 @@ def needs_size(options: Options) -> bool:
 
 
 def gpu_groups(
-    machine: Machine, devices: Gpus, workers: int | None, per_worker: Each
+    machine: Machine, devices: Gpus, workers: int | None, per_worker: GpusPerWorker
 ) -> list[Gpus]:
     """Return the runs of consecutive devices that workers can have: at least one, if only empty."""
     if per_worker == "auto":

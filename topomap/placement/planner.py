@@ -12,6 +12,7 @@ from topomap.placement.cores import Preference, divide
 from topomap.placement.mapping import Gpus
 from topomap.placement.memory import memory_nodes
 from topomap.placement.options import DEFAULTS, Options, check_count
+from topomap.placement.shared_cores import SharedCores, Slice
 from topomap.placement.shares import (
     cores_within,
     even_shares,
@@ -20,7 +21,6 @@ from topomap.placement.shares import (
     preferences_of,
     widened_shares,
 )
-from topomap.placement.sharing import SharedCores, Slice
 from topomap.placement.usable import usable_cores
 from topomap.placement.values import Fit, Placement, Plan
 

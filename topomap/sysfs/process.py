@@ -129,15 +129,6 @@ def mapped_names(pid: int) -> set[str]:
         return set()
 
 
-def arguments_of(pid: int) -> list[str]:
-    """Return a process's command line, or an empty list if that cannot be read."""
-    try:
-        with open(f"/proc/{pid}/cmdline", "rb") as file:
-            return os.fsdecode(file.read()).split("\0")[:-1]
-    except OSError:
-        return []
-
-
 def is_forked() -> bool:
     """Return whether this process was forked, with no exec since. True if /proc does not say."""
     stat = read_stat("/proc/self")

@@ -9,7 +9,7 @@ from pathlib import Path
 from topomap.discovery.load import from_source
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import open_tree
-from topomap.formats.files import write_file
+from topomap.formats.whole_files import write_file
 from topomap.model.arguments import plain
 from topomap.model.cpuset import CpuSet
 from topomap.sysfs.tree import MemoryTree

@@ -10,7 +10,7 @@ _MOST_ROUNDS = 1000
 
 
 def order(arms: int, number: int) -> list[int]:
-    """The arms of a round. Each second round reverses the one before, so steady drift cancels.
+    """Return the arms of a round. Every second round is the last reversed, so drift cancels.
 
     >>> [order(3, number) for number in range(4)]
     [[0, 1, 2], [2, 1, 0], [1, 2, 0], [0, 2, 1]]
@@ -39,7 +39,7 @@ class Comparison(NamedTuple):
 
     @property
     def interval(self) -> tuple[float, float] | None:
-        """Student's, with Bonferroni's allowance for the others. One round gives none."""
+        """Student's interval, with Bonferroni's allowance for other arms. One round gives none."""
         if len(self.gains) < 2:
             return None
         mean, margin = statistics.fmean(self.gains), self._margin(len(self.gains))
@@ -48,10 +48,12 @@ class Comparison(NamedTuple):
     @property
     def verdict(self) -> str:
         low, high = self.interval or (1, 1)
-        return "faster" if low > 1 else "slower" if high < 1 else "unclear"
+        if low > 1:
+            return "faster"
+        return "slower" if high < 1 else "unclear"
 
     def rounds_to_tell(self, gain: float) -> int | None:
-        """How many would show a true gain of this share four times in five, if not very many."""
+        """Return how many rounds would find this gain four times in five, or None if too many."""
         rounds = len(self.gains) + 1
         while rounds <= _MOST_ROUNDS:
             if self._margin(rounds, power=0.84) < math.log1p(gain):
@@ -60,6 +62,7 @@ class Comparison(NamedTuple):
         return None
 
     def _margin(self, rounds: int, power: float = 0) -> float:
+        """Return half the interval's width. `power` is the normal quantile of a chance."""
         factor = student(1 - _ERROR_RATE / self.among, rounds - 1) + power
         return factor * statistics.stdev(self.gains) / math.sqrt(rounds)
 
@@ -69,15 +72,16 @@ def _ratio(logarithm: float) -> float:
 
 
 def student(share: float, freedom: int) -> float:
-    """The t for which Student's distribution has this share between -t and t.
+    """Return the t for which Student's distribution has this share between -t and t.
 
     >>> [round(student(0.95, freedom), 3) for freedom in (1, 2, 5, 30)], round(student(0.99, 5), 3)
     ([12.706, 4.303, 2.571, 2.042], 4.032)
     """
 
     def within(angle: float) -> float:
-        """The share, for t = sqrt(freedom) tan(angle), by the finite series for a whole number."""
-        odd, total = freedom % 2, 0.0
+        """Return the share for t = sqrt(freedom) tan(angle), by a finite series."""
+        odd = freedom % 2
+        total = 0.0
         term = math.cos(angle) ** odd
         for power in range(odd, freedom - 1, 2):
             total += term

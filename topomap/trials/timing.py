@@ -17,7 +17,8 @@ from topomap.launch.workers import ENDING, Workers
 from topomap.trials.metric import Match, last_match
 
 _CHUNK = 1 << 16  # bytes read at once, and characters of one line that are kept
-_TAIL, _TAIL_LINES = 4000, 20
+_TAIL = 4000  # the characters at the end of the output that are kept for an error message
+_TAIL_LINES = 20
 
 
 class Run(NamedTuple):
@@ -30,8 +31,9 @@ class Run(NamedTuple):
 def run_once(
     path: str, command: Sequence[str], env: Mapping[str, str | None], metric: re.Pattern[str] | None
 ) -> Run:
-    """Nothing that the command starts is left running, even after Ctrl-C."""
-    (output, to_output), (clock, to_clock) = os.pipe(), os.pipe()
+    """Run a command to its end. Nothing that it starts is left running, even after Ctrl-C."""
+    output, to_output = os.pipe()
+    clock, to_clock = os.pipe()  # brings the supervisor's report of the seconds and the status
     trial_pid = os.getpid()
     if not (pid := os.fork()):  # A supervisor changes its process's signals, so it gets its own.
         _supervise(path, command, env, to_output, to_clock, trial_pid)
@@ -55,7 +57,12 @@ def run_once(
         took, _, status = report.read().partition(b" ")
     reader.feed(b"\n")
     lines = [line for line in reader.tail.split("\n") if line.strip()][-_TAIL_LINES:]
-    return Run(int(status or 128 + signal.SIGKILL), float(took or 0), reader.last, lines)
+    return Run(
+        status=int(status or 128 + signal.SIGKILL),
+        seconds=float(took or 0),
+        metric=reader.last,
+        tail=lines,
+    )
 
 
 def _supervise(
@@ -66,6 +73,8 @@ def _supervise(
     clock: int,
     trial_pid: int,
 ) -> NoReturn:
+    """In a forked child, run the command with its output on `output`, and report on `clock`."""
+
     def start() -> int:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)  # Every run must get the same input.
         os.dup2(output, 1)
@@ -107,7 +116,9 @@ class _Reader:
     """Keeps the last match and the end of the output, however much there is."""
 
     def __init__(self, metric: re.Pattern[str] | None) -> None:
-        self._metric, self._line, self.tail = metric, "", ""
+        self._metric = metric
+        self._line = ""  # the start of a line that has yet to end
+        self.tail = ""
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self.last: Match | None = None
 

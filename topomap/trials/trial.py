@@ -51,6 +51,11 @@ def trial(
 ) -> Trial:
     """Time a command that has `topomap run` or `pin()` within it, unpinned and pinned.
 
+    Returns each arm's results, and a conclusion:
+
+        result = topomap.trial("topomap run --per-gpu -- python train.py")
+        print(result.arms[1].speedup, result.conclusion)
+
     The command runs many times, so it must be safe to repeat. One that fails raises TopomapError.
     Ctrl-C ends it, and the result then has the rounds that were finished.
 
@@ -60,34 +65,44 @@ def trial(
                      variables such as "OMP_NUM_THREADS=4"
     progress         is called with a line of text before the first run, and after each
     """
-    words, rounds = _words(command), plain(rounds)
+    words = _words(command)
+    rounds = plain(rounds)
     _check(words, rounds, metric, lower_is_better)
-    arms = _arms([tries] if isinstance(tries, str) else tries)
-    names = list(arms)
-    results = [Results(name, arm.is_pinned, [], set()) for name, arm in arms.items()]
-    runner = _Runner(words, _pattern(metric), 1 + rounds * len(names), progress or (lambda _: None))
+    settings = _settings([tries] if isinstance(tries, str) else tries)
+    results = [
+        Results(name=name, is_pinned=setting.is_pinned, values=[], logged=set())
+        for name, setting in settings.items()
+    ]
+    total = 1 + rounds * len(results)
+    runner = _Runner(words, _pattern(metric), total, progress or (lambda line: None))
     runner.say(
-        f"{runner.total} runs: a warm-up, then {rounds} rounds of {len(names)} arms. "
+        f"{total} runs: a warm-up, then {rounds} rounds of {len(results)} arms. "
         "The command must be safe to repeat."
     )
-    warm_up, interrupted = None, False
+    warm_up = None
+    interrupted = False
     try:
-        warm_up = runner.run(arms["pinned"], "warm-up")[0]
+        warm_up, _ = runner.run(settings["pinned"], "warm-up")
         for number in range(rounds):
-            runs = {n: runner.run(arms[names[n]], names[n]) for n in order(len(names), number)}
-            for arm, (value, logged) in runs.items():
-                results[arm].values.append(value)
-                results[arm].logged.update(logged)
+            arms = [results[index] for index in order(len(results), number)]
+            runs = [runner.run(settings[arm.name], arm.name) for arm in arms]
+            for arm, (value, logged) in zip(arms, runs, strict=True):  # Only whole rounds count.
+                arm.values.append(value)
+                arm.logged.update(logged)
     except KeyboardInterrupt:
         interrupted = True
-    lower = lower_is_better or metric is None
 
     def compare(arm: Results, base: Results) -> Comparison:
-        return Comparison.of(arm.values, base.values, lower, len(names) - 1)
+        is_time = lower_is_better or metric is None
+        return Comparison.of(arm.values, base.values, is_time, among=len(results) - 1)
 
-    rows = (_arm(each, compare(each, results[0]) if n else None) for n, each in enumerate(results))
-    warnings = tuple(trial_warnings(results, warm_up))
-    return Trial(tuple(rows), conclusion(results, compare), warnings, interrupted)
+    unpinned, *others = results
+    return Trial(
+        arms=(_summary(unpinned, None), *(_summary(arm, compare(arm, unpinned)) for arm in others)),
+        conclusion=conclusion(results, compare),
+        warnings=tuple(trial_warnings(results, warm_up)),
+        interrupted=interrupted,
+    )
 
 
 def _words(command: str | Sequence[str | os.PathLike[str]]) -> list[str]:
@@ -123,7 +138,7 @@ class _Setting(NamedTuple):
     variables: Mapping[str, str] = {}
 
 
-def _arms(tries: Sequence[str]) -> dict[str, _Setting]:
+def _settings(tries: Sequence[str]) -> dict[str, _Setting]:
     """Return every arm by its name. A fault is an error now, and not a warning in every run."""
     arms = {"unpinned": _Setting(is_pinned=False), "pinned": _Setting(is_pinned=True)}
     for text in map(str.strip, tries):
@@ -151,20 +166,26 @@ def _with_variables(text: str) -> _Setting:
     return _Setting(is_pinned=False, variables=variables)
 
 
-def _arm(results: Results, comparison: Comparison | None) -> Arm:
-    name, _, values, logged = results
-    # A followed job's own line says nothing of its workers.
-    workers = [each for each in logged if not each.is_job] or logged
-    cpus = tuple(sorted({each.cpus for each in workers}, key=lambda cpus: cpus.first))
-    threads = tuple(sorted({each.threads for each in workers}))
-    arm = Arm(name, tuple(values), statistics.median(values) if values else None, cpus, threads)
-    if not comparison or not values:
+def _summary(results: Results, comparison: Comparison | None) -> Arm:
+    """Return what is reported of one arm. The unpinned arm has no comparison."""
+    # A followed job's own line in the log says nothing of its workers.
+    workers = [process for process in results.logged if not process.is_job] or results.logged
+    arm = Arm(
+        name=results.name,
+        values=tuple(results.values),
+        median=statistics.median(results.values) if results.values else None,
+        cpus=tuple(sorted({worker.cpus for worker in workers}, key=lambda cpus: cpus.first)),
+        threads=tuple(sorted({worker.threads for worker in workers})),
+    )
+    if not comparison or not results.values:
         return arm
     low, high = comparison.interval or (None, None)
     return arm._replace(speedup=comparison.speedup, low=low, high=high, verdict=comparison.verdict)
 
 
 class _Runner:
+    """Runs the command, one arm at a time, and reports the progress."""
+
     def __init__(
         self,
         command: Sequence[str],
@@ -172,12 +193,18 @@ class _Runner:
         total: int,
         say: Callable[[str], object],
     ) -> None:
-        self._path, self._command, self._metric = find_program(command[0]), command, metric
-        self.total, self.say, self._took = total, say, list[float]()
-        self._first: Reading | None = None
+        self.total = total
+        self.say = say
+        self._path = find_program(command[0])
+        self._command = command
+        self._metric = metric
+        self._took: list[float] = []  # the seconds of each run so far
+        self._first: Reading | None = None  # the warm-up's metric, whose unit all must have
 
     def run(self, arm: _Setting, label: str) -> tuple[float, set[Logged]]:
-        number, start = len(self._took) + 1, time.monotonic()
+        """Run the command once. Returns its time or metric, and what its processes were given."""
+        number = len(self._took) + 1
+        start = time.monotonic()
         with tempfile.TemporaryDirectory(prefix="topomap-trial-") as folder:
             env = {
                 "TOPOMAP_DISABLE": None if arm.is_pinned else "1",
@@ -194,7 +221,9 @@ class _Runner:
         left = statistics.fmean(self._took[1:] or self._took) * (self.total - number)
         wait = f"{left:.0f} s" if left < 100 else f"{left / 60:.0f} min"
         shown = f"{value:g}" if self._metric else f"{value:.3f} s"
-        self.say(f"{which}: {shown}" + f"; about {wait} left" * (number < self.total))
+        if number < self.total:
+            shown += f"; about {wait} left"
+        self.say(f"{which}: {shown}")
         return value, logged
 
     def _value(self, run: Run, which: str) -> float:
@@ -221,7 +250,7 @@ class _Runner:
 
 
 def _read_log(path: str) -> set[Logged]:
-    """What each process had in the end."""
+    """Return the last placement that the log has for each process."""
     latest: dict[object, Logged] = {}
     if not os.path.exists(path):
         return set()

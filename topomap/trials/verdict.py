@@ -38,14 +38,22 @@ class Logged(NamedTuple):
 
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Logged":
+        """Return what one line of the log says."""
         count = (entry["omp_num_threads"] or "").strip()
-        threads = int(count) if count.isdecimal() else entry["threads"]
-        memory = (entry["memory"], *entry["memory_nodes"]) if entry["memory"] else ()
-        facts = entry["host"], CpuSet(entry["cpus"]), threads, memory, tuple(entry["nics"])
-        return cls(*facts, entry["applied"], entry["job"])
+        return cls(
+            host=entry["host"],
+            cpus=CpuSet(entry["cpus"]),
+            threads=int(count) if count.isdecimal() else entry["threads"],
+            memory=(entry["memory"], *entry["memory_nodes"]) if entry["memory"] else (),
+            nics=tuple(entry["nics"]),
+            applied=entry["applied"],
+            is_job=entry["job"],
+        )
 
 
 class Results(NamedTuple):
+    """What the runs of one arm have given so far."""
+
     name: str
     is_pinned: bool
     values: list[float]
@@ -94,15 +102,15 @@ def _times_as_fast(gain: Comparison, baseline: str) -> str:
 
 
 def _no_gain(gains: Mapping[str, Comparison]) -> str:
-    """The conclusion where no pinned arm is to be recommended."""
-    if not (unclear := [each for each in gains.values() if each.verdict != "slower"]):
+    """Return the conclusion for where no pinned arm is to be recommended."""
+    if not (unclear := [gain for gain in gains.values() if gain.verdict != "slower"]):
         return "Run this job unpinned: every pinned arm was slower."
-    ends = [end for each in unclear for end in each.interval or ()]
+    ends = [end for gain in unclear for end in gain.interval or ()]
     bound = math.ceil(100 * max(abs(end - 1) for end in ends)) or 1
-    likeliest = max(unclear, key=lambda each: each.speedup)
+    likeliest = max(unclear, key=lambda gain: gain.speedup)
     gain_seen = max(abs(likeliest.speedup - 1), _SMALLEST_GAIN)
     rounds = likeliest.rounds_to_tell(gain_seen)
-    slower = [name for name, each in gains.items() if each.verdict == "slower"]
+    slower = [name for name, gain in gains.items() if gain.verdict == "slower"]
     start = f"Avoid {', '.join(slower)}, which ran slower. Otherwise no" if slower else "No"
     if bound <= 100 * _SMALLEST_GAIN:
         return f"{start} difference larger than {bound}% showed; more rounds would tell little."
@@ -113,6 +121,7 @@ def _no_gain(gains: Mapping[str, Comparison]) -> str:
 
 
 def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterator[Notice]:
+    """Yield the reasons to doubt a trial. `warm_up` is the first run's value."""
     if not results[0].values:
         return
     if cause := _why_unbound([arm for arm in results if arm.is_pinned]):
@@ -129,9 +138,12 @@ def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterato
             )
     for arm in results:
         # A job that resumes its checkpoint does all its work in the warm-up.
-        values = [*arm.values, *([warm_up] if warm_up and arm.name == "pinned" else ())]
+        values = list(arm.values)
+        if warm_up and arm.name == "pinned":
+            values.append(warm_up)
         if max(values) >= 3 * min(values):
-            which = ", with the warm-up," * (max(arm.values) < 3 * min(arm.values))
+            is_only_warm_up = max(arm.values) < 3 * min(arm.values)
+            which = ", with the warm-up," if is_only_warm_up else ""
             yield Notice(
                 "runs-differ",
                 f"the runs of {arm.name}{which} differ threefold, from {min(values):.4g} to "
@@ -141,19 +153,21 @@ def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterato
 
 
 def _why_unbound(pinned: Sequence[Results]) -> str | None:
-    logged = [each for arm in pinned for each in arm.logged]
+    """Say why the log shows no bound worker in any pinned arm, if it shows none."""
+    logged = [process for arm in pinned for process in arm.logged]
     if not logged:
         return "the command needs `topomap run` or pin(), unless all its workers are on other hosts"
-    if not any(each.applied for each in logged):
-        return "topomap left each process alone; `topomap run --dry-run` says why"
-    if all(each.is_job for each in logged if each.applied):
+    if not any(process.applied for process in logged):
+        return "topomap left process process alone; `topomap run --dry-run` says why"
+    if all(process.is_job for process in logged if process.applied):
         return "no worker of the followed job took a share, since none was seen to select a GPU"
     return None
 
 
 def _are_alike(one: Results, other: Results) -> bool:
-    first, second = (
-        {(each.host, each.cpus, each.threads, each.memory, each.nics) for each in arm.logged}
-        for arm in (one, other)
-    )
-    return bool(first) and first == second
+    """Whether the log shows the same placements in two arms."""
+
+    def placements(arm: Results) -> set[Logged]:
+        return {process._replace(applied=True, is_job=False) for process in arm.logged}
+
+    return bool(one.logged) and placements(one) == placements(other)

@@ -104,7 +104,8 @@ def _lay_out(situation: Situation) -> tuple[Situation, Layout]:
 
 
 def _first_fit(situation: Situation) -> Layout:
-    local, selected = situation.rank, situation.near
+    local = situation.rank
+    selected = situation.near
     if not local:  # The launcher's variables cannot be read.
         return rules.no_launcher(situation)
     if layout := _may_drive_every_gpu(situation) or rules.left_to_launcher(situation):

@@ -114,7 +114,8 @@ def _describe_job(
 ) -> Job:
     """Return what the job's processes are told of it."""
     (binding,) = decision.bindings
-    placement, enclosure = binding.placement, binding.enclosure
+    placement = binding.placement
+    enclosure = binding.enclosure
     given: Mapping[str, object] = request.options
     for_workers = (*having(Trait.PER_WORKER), *having(Trait.JOB_AND_WORKER))
     options = {name: _for_json(given[name]) for name in for_workers}

@@ -82,7 +82,8 @@ def _situation(machine: Machine, process: Observation, request: Request) -> Situ
 
 
 def _new_workers(situation: Situation) -> NewWorkers:
-    request, named = situation.request, situation.named
+    request = situation.request
+    named = situation.named
     if named.lost:  # There is nothing to plan for, but every worker must still start.
         return NewWorkers(workers=[()] * (request.size or len(named.devices) + named.lost))
     workers = assigned(situation, request.size, situation.gpus_per_worker)
@@ -91,7 +92,8 @@ def _new_workers(situation: Situation) -> NewWorkers:
 
 def _started_in_every_rank(situation: Situation, count: int) -> Iterator[Notice]:
     """Warn if this is one of several ranks, whose workers would all take the same cores or GPUs."""
-    machine, process = situation.machine, situation.process
+    machine = situation.machine
+    process = situation.process
     for_itself = situation.request._replace(size=None)
     local = situation_of_process(machine, process, for_itself).rank
     if not local or not local.launcher or (local.size or local.rank + 1) == 1:
