@@ -100,7 +100,11 @@ def test_a_rank_takes_back_the_count_that_its_launcher_was_given():
 def test_a_follower_gets_no_count_but_its_part_of_the_quota():
     job = Followed(Program(machine(4, gpus=2).load()))
     worker = job.selects(1, process=job.rank(1, 2))
-    assert (counts(worker.env), worker.placement.threads, worker.binding.misleads) == ("", 2, True)
+    assert (
+        counts(worker.env),
+        worker.placement.threads,
+        worker.binding.mask_overstates_threads,
+    ) == ("", 2, True)
 
 
 def test_a_frameworks_count_is_lowered_to_the_quota():
@@ -110,7 +114,7 @@ def test_a_frameworks_count_is_lowered_to_the_quota():
 
 def test_a_second_pin_still_knows_of_the_quota():
     worker = Program(machine(4).load()).bind(**RUN)
-    assert worker.bind().binding.misleads
+    assert worker.bind().binding.mask_overstates_threads
 
 
 @pytest.mark.parametrize(

@@ -108,7 +108,7 @@ class Commit:
         elif binding.binds:
             restore_masks = self._applier.save_masks()
         pools = None
-        if has_pools and (binding.binds or binding.misleads):
+        if has_pools and (binding.binds or binding.mask_overstates_threads):
             pools = self._applier.pools(binding, is_block)
         return _Undo(variables, restore_masks, pools)
 

@@ -44,7 +44,9 @@ class Room(NamedTuple):
 
     cpus: CpuSet
     threads: int  # the size that a pool is lowered to
-    misleads: bool  # A thread for each CPU would be too many, because of peers or a quota.
+    mask_overstates_threads: (
+        bool  # A thread for each CPU would be too many, because of peers or a quota.
+    )
     counts: Mapping[str, int]  # the thread counts that the user has set, by variable
     widest: int  # the most CPUs that the program has had
     is_ours: bool = True  # topomap gave this mask to the running program, rather than finding it.
@@ -52,12 +54,12 @@ class Room(NamedTuple):
     @property
     def is_tight(self) -> bool:
         """Whether pools may be too large for this room, through no choice of the program's."""
-        return self.misleads or len(self.cpus) < self.widest
+        return self.mask_overstates_threads or len(self.cpus) < self.widest
 
     @property
     def most(self) -> int:
         """The largest pool that may stay as it is."""
-        return self.threads if self.misleads else len(self.cpus)
+        return self.threads if self.mask_overstates_threads else len(self.cpus)
 
     def stated_size(self, pool: Pool) -> int:
         """Return the size that one of the user's variables gives the pool, or 0 if none does."""
@@ -134,7 +136,7 @@ class Pools:
         room = Room(
             cpus=placement.cpus,
             threads=placement.threads,
-            misleads=binding.misleads,
+            mask_overstates_threads=binding.mask_overstates_threads,
             counts=binding.counts,
             widest=max(before.widest, len(placement.cpus)),
         )
@@ -162,7 +164,7 @@ def _present_room(present: Placement) -> Room:
     return Room(
         cpus=present.cpus,
         threads=present.threads,
-        misleads=False,
+        mask_overstates_threads=False,
         counts=thread_counts(os.environ),
         widest=len(present.cpus),
         is_ours=False,

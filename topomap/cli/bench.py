@@ -32,7 +32,7 @@ def add_arguments(parser: Parser) -> None:
         default=5,
         help="processes for each device and node (default 5)",
     )
-    add_machine_arguments(parser, live="bench measures this machine")
+    add_machine_arguments(parser, why_live_only="bench measures this machine")
 
 
 def main(args: argparse.Namespace) -> int:

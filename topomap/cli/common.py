@@ -109,12 +109,12 @@ def _variable(text: str) -> tuple[str, str]:
     return name.strip(), value
 
 
-def add_machine_arguments(parser: Parser, live: str | None = None) -> None:
-    """Add --json and the flags of `load`. `live` says why the command cannot take --from."""
-    parser.set_defaults(live=live)
+def add_machine_arguments(parser: Parser, why_live_only: str | None = None) -> None:
+    """Add --json and the flags of `load`. With `why_live_only`, --from is refused."""
+    parser.set_defaults(why_live_only=why_live_only)
     parser.flag("--json", "print one JSON object")
     add = parser.add_argument_group("the machine").add_argument
-    text = argparse.SUPPRESS if live else "a recording, folder, XML file, or `example`"
+    text = argparse.SUPPRESS if why_live_only else "a recording, folder, XML file, or `example`"
     add("--from", dest="source", metavar="PATH", action=_Source, help=text)
     add("--locality", metavar="FILE", help="overrides: TOML, or an NCCL topology")
     add("--allowed-cpus", metavar="CPUS", help="take these as allowed: a list, mask or selector")
@@ -147,10 +147,10 @@ def load_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def load_machine(args: argparse.Namespace) -> Machine:
-    if args.live and args.source is not None:
-        raise UsageError(f"{args.live}, so it cannot take --from")
-    if args.live and sys.platform != "linux":
-        raise UsageError(f"{args.live}, which needs Linux")
+    if args.why_live_only and args.source is not None:
+        raise UsageError(f"{args.why_live_only}, so it cannot take --from")
+    if args.why_live_only and sys.platform != "linux":
+        raise UsageError(f"{args.why_live_only}, which needs Linux")
     return load(**load_options(args))
 
 

@@ -26,7 +26,7 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("--migrate", "move its pages too")
     parser.flag("--dry-run", "show what would be done")
     parser.flag("--strict", "exit with 1 if there is a warning")
-    add_machine_arguments(parser, live="pin moves a running process")
+    add_machine_arguments(parser, why_live_only="pin moves a running process")
 
 
 def main(args: argparse.Namespace) -> int:

@@ -37,7 +37,7 @@ def add_arguments(parser: Parser) -> None:
     parser.flag("--threads", "list each thread's CPUs")
     parser.flag("--check", "exit with 1 if a process is misplaced")
     parser.flag("--strict", "as --check, and also if one cannot be judged")
-    add_machine_arguments(parser, live="ps looks at running processes")
+    add_machine_arguments(parser, why_live_only="ps looks at running processes")
 
 
 def main(args: argparse.Namespace) -> int:

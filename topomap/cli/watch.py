@@ -29,7 +29,7 @@ def add_arguments(parser: Parser) -> None:
         default=5,
         help="between checks when no event comes (default 5)",
     )
-    add_machine_arguments(parser, live="watch follows this machine")
+    add_machine_arguments(parser, why_live_only="watch follows this machine")
 
 
 def main(args: argparse.Namespace) -> int:

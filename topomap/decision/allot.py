@@ -25,7 +25,7 @@ class Allotment(NamedTuple):
     has_peers: bool  # It may be one of several workers.
     is_share: bool  # The cores beside its own are others', so its descendants must keep off them.
     is_part_of_plan: bool  # The planner has divided the scope among it and others.
-    cause: str | None = None  # why the process is left alone
+    why_not_pinned: str | None = None
     is_launcher: bool = False  # It probably starts workers of its own.
     is_started: bool = False  # topomap starts it, as one of its workers.
     announced: Gpus = ()  # what the device variables name, if that is not its placement's devices
@@ -42,7 +42,7 @@ def allot(situation: Situation, layout: Layout) -> Allotment:
     """Return what one process gets."""
     local = situation.rank
     workers = layout.peers.workers
-    planner = None if situation.named.lost else planner_for(situation)
+    planner = None if situation.named.unmatched_count else planner_for(situation)
     placement = place(situation, layout, planner)
     has_peers = local.size != 1 if local else len(workers) > 1
     sharing = situation.scope.sharing
@@ -57,7 +57,7 @@ def allot(situation: Situation, layout: Layout) -> Allotment:
         has_peers=has_peers,
         is_share=has_peers or situation.scope.sliced,
         is_part_of_plan=len(workers) > 1,
-        cause=layout.cause,
+        why_not_pinned=layout.why_not_pinned,
         is_launcher=layout.is_launcher,
         announced=layout.announced,
         keeps_cpuset=layout.keeps_cpuset,
@@ -68,7 +68,7 @@ def allot(situation: Situation, layout: Layout) -> Allotment:
 def allot_to_new_workers(situation: Situation, new: NewWorkers) -> list[Allotment]:
     """Return what each of the workers gets that a process is about to start."""
     count = len(new.workers)
-    if situation.named.lost:
+    if situation.named.unmatched_count:
         placements = [_unplanned(situation)._replace(rank=rank) for rank in range(count)]
     else:
         placements = _plan(situation, new, planner_for(situation), _core_count(situation))
@@ -81,7 +81,7 @@ def allot_to_new_workers(situation: Situation, new: NewWorkers) -> list[Allotmen
             has_peers=count > 1,
             is_share=count > 1 or situation.scope.sliced,
             is_part_of_plan=count > 1,
-            cause=situation.doubt,
+            why_not_pinned=situation.doubt,
             is_started=True,
         )
         for placement in placements
@@ -95,8 +95,8 @@ def place(situation: Situation, layout: Layout, planner: Planner | None) -> Plac
     """
     scope = situation.scope
     placement = _planned(situation, layout, planner) if planner else _unplanned(situation)
-    if scope.narrowed and not placement.cpus <= scope.narrowed:
-        placement = _within_mask(situation, layout, placement, scope.narrowed)
+    if scope.follower_mask and not placement.cpus <= scope.follower_mask:
+        placement = _within_mask(situation, layout, placement, scope.follower_mask)
     if scope.sharing:
         placement = _still_shared(layout, placement, scope.sharing)
     if situation.rank:

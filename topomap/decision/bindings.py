@@ -1,4 +1,8 @@
-"""Turns allotments into bindings, and those into the finished decision."""
+"""Turns allotments into bindings, and those into the finished decision.
+
+A placement is what the user is told. An allotment is a placement with the facts of how it was
+chosen. A binding is all that is then to be done: the mask, the memory policy and the variables.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -27,7 +31,7 @@ def make_bindings(
     """Return a binding for each allotment, as yet without variables or NICs."""
     machine = situation.machine
     options = situation.options
-    if allotments[0].cause:
+    if allotments[0].why_not_pinned:  # Workers that start together are all pinned, or none is.
         placements = [_left_alone(situation, allotment) for allotment in allotments]
     else:
         planned = [allotment.placement for allotment in allotments]
@@ -44,14 +48,20 @@ def make_bindings(
 def with_priority_reasons(
     machine: Machine, options: Options, placements: Sequence[Placement], warnings: Notices
 ) -> list[Placement]:
-    """Return the placements with reasons that mention --priority-cores, if that is given."""
+    """Return the placements with reasons that mention --priority-cores, if that is given.
+
+    If any worker has other cores, this adds a warning to `warnings`.
+    """
     if not options["priority_cores"]:
         return list(placements)
     return explained(machine, placements, warnings)
 
 
 def not_pinned(machine: Machine, mask: CpuSet, cause: str, quota: int | None = None) -> Placement:
-    """Describe a mask that stays. `quota` is the process's part of the quota, by default all."""
+    """Return the placement of a process whose mask is left unchanged.
+
+    `quota` is the process's part of the CPU quota, by default all of it.
+    """
     placement = describe(machine, [()], [mask & machine.cpus])[0]
     placement = placement._replace(reason=f"not pinned: {cause}")
     return within_quota(machine, placement, quota or quota_part(machine.cpu_quota, 1))
@@ -62,11 +72,12 @@ def _left_alone(situation: Situation, allotment: Allotment) -> Placement:
     machine = situation.machine
     planned = allotment.placement
     cpus = situation.process.mask if situation.doubt else situation.scope.cpus
-    placement = not_pinned(machine, cpus, str(allotment.cause), allotment.quota)
+    placement = not_pinned(machine, cpus, str(allotment.why_not_pinned), allotment.quota)
     placement = placement._replace(rank=planned.rank)
     if allotment.is_part_of_plan:  # Its fair number of threads is still its part of the plan.
         placement = placement._replace(threads=min(placement.threads, planned.threads))
-    if situation.unreadable or not situation.named.doubt:
+    only_gpu_numbers_uncertain = situation.named.doubt and not situation.launcher_error
+    if not only_gpu_numbers_uncertain:
         return placement
     # The worker keeps its runtime's number, though which GPU that is cannot be said.
     names = tuple(machine.device(name).runtime_name or name for name in planned.devices)
@@ -92,9 +103,11 @@ def _binding(
     binding = left_alone._replace(
         memory=policy,
         quota=allotment.quota,
-        misleads=threads.mask_misleads(placement, among_others, allotment.quota),
+        mask_overstates_threads=threads.mask_overstates_threads(
+            placement, among_others, allotment.quota
+        ),
     )
-    if allotment.cause:
+    if allotment.why_not_pinned:
         return binding
     return binding._replace(
         binds=True, enclosure=_enclosure(situation, allotment), enclosing=situation.scope.enclosing
@@ -135,9 +148,9 @@ def conclude(
 ) -> Decision:
     """Return the finished decision, with the last warnings.
 
-    `left_on` are the switches of the frameworks that may go on binding their own workers.
+    `left_on` names the frameworks' own binding settings that topomap has not turned off.
     """
-    # The process's pools, and its descendants, go by the original mask and the user's own counts.
+    # Thread pools and child processes are sized by the original mask and the user's own counts.
     counts = thread_counts(env.users)
     bindings = [
         binding._replace(
@@ -158,14 +171,14 @@ def conclude(
         warnings.extend(check_variables(env.users, bindings, left_on))
     warnings.extend(_shortfalls(process, bindings))
     return Decision(
-        bindings=[_without_unknown_policy(binding) for binding in bindings],
+        bindings=[_drop_policy_if_node_unknown(binding) for binding in bindings],
         warnings=warnings,
         defaults=tuple(request.defaults.values()),
         options=request.options,
     )
 
 
-def _without_unknown_policy(binding: Binding) -> Binding:
+def _drop_policy_if_node_unknown(binding: Binding) -> Binding:
     return binding if binding.placement.memory_nodes else binding._replace(memory=None)
 
 

@@ -31,30 +31,30 @@ def device_warnings(machine: Machine, named: Gpus | None) -> Notices:
 def check_machine(situation: Situation, *, sets_policy: bool) -> Iterator[Notice]:
     """Yield the warnings about the machine and the variables that the decision rests on."""
     named = situation.named
-    if named.doubt and named.lost:
+    if named.doubt and named.unmatched_count:
         yield Notice("numbering-uncertain", named.doubt)
         return
     moot = set()
     if sets_policy:  # Then a node is named for its memory, whether or not it has CPUs.
         moot.add("node-without-cpus")
-    if situation.request.picked:  # A pick replaces the variables that these warnings are about.
+    if situation.request.picked:  # --pick replaces the variables that these warnings are about.
         moot |= {"numbering-uncertain", "visibility", "entry-skipped"}
     warnings = device_warnings(situation.machine, named.devices or None)
     if named.doubt:
         warnings.add("numbering-uncertain", named.doubt)
     yield from (notice for notice in warnings if notice.code not in moot)
-    if situation.unreadable:
-        yield Notice("launcher-unreadable", f"nothing is pinned: {situation.unreadable}")
+    if situation.launcher_error:
+        yield Notice("launcher-unreadable", f"nothing is pinned: {situation.launcher_error}")
 
 
 def check_process(situation: Situation, placement: Placement) -> Iterator[Notice]:
     """Yield the warnings about what OpenMP or a launcher has done to the process."""
-    if situation.unreadable or situation.named.lost:
+    if situation.launcher_error or situation.named.unmatched_count:
         return
     yield from _bound_by_openmp(situation)
     yield from _poorly_bound(situation, placement)
     yield from _rank_unreliable(situation)
-    yield from _idle_gpus(situation)
+    yield from _shared_gpu_beside_idle_one(situation)
 
 
 def _bound_by_openmp(situation: Situation) -> Iterator[Notice]:
@@ -82,13 +82,14 @@ def _poorly_bound(situation: Situation, placement: Placement) -> Iterator[Notice
     if not launcher:
         return
     if placement.fit == "remote":
-        poor = f"CPUs {scope.narrowed or scope.cpus}, far from {placement.devices[0]}"
+        poor = f"CPUs {scope.follower_mask or scope.cpus}, far from {placement.devices[0]}"
     elif any(placement.cpus <= core for core in situation.machine.cores):
         poor = f"one core (CPUs {placement.cpus})"
     else:
         return
     ways_out = [f"start it with `{launcher.unbind}`"] if launcher.unbind else []
-    if not scope.narrowed:  # A follower has no options of its own.
+    is_follower = bool(scope.follower_mask)
+    if not is_follower:  # A follower has no command line on which to pass --rebind.
         ways_out.append("use --rebind")
     message = f"the launcher bound this rank to {poor}; {', or '.join(ways_out)}"
     yield Notice("launcher-bound", message)
@@ -99,7 +100,7 @@ def _binding_launcher(situation: Situation) -> Launcher | None:
     local = situation.rank
     if not local or not local.launcher:
         return None
-    has_narrowed_follower = situation.scope.narrowed and local.launcher.unbind
+    has_narrowed_follower = situation.scope.follower_mask and local.launcher.unbind
     return local.launcher if local.bound or has_narrowed_follower else None
 
 
@@ -116,7 +117,7 @@ def _rank_unreliable(situation: Situation) -> Iterator[Notice]:
         )
 
 
-def _idle_gpus(situation: Situation) -> Iterator[Notice]:
+def _shared_gpu_beside_idle_one(situation: Situation) -> Iterator[Notice]:
     """Warn if --map or `auto` may give two ranks one GPU while another is idle."""
     local = situation.rank
     if situation.near or not local or not local.launcher:
@@ -125,7 +126,7 @@ def _idle_gpus(situation: Situation) -> Iterator[Notice]:
     if local.size is None and needs_size(situation.options) and not chosen:
         message = f"{local.launcher.name} does not say how many ranks are on this machine"
         yield Notice("size-unknown", f"{message}, so --map and auto take there to be one a GPU")
-    if len(chosen) != local.size:
+    if len(chosen) != local.size:  # Judge only if every rank's GPUs are known.
         return
     own = chosen[local.rank]
     used = {gpu for gpus in chosen.values() for gpu in gpus}
@@ -139,23 +140,24 @@ def _idle_gpus(situation: Situation) -> Iterator[Notice]:
 
 
 def check_remote(
-    situation: Situation, planned: Sequence[Placement], unexcused: Sequence[Placement]
+    situation: Situation, planned: Sequence[Placement], by_default: Sequence[Placement]
 ) -> Iterator[Notice]:
-    """Warn of workers that are far from their GPUs, unless the options have made them so.
+    """Warn of workers that are far from their GPUs, unless the user's options asked for that.
 
-    `unexcused` are the placements that the workers would have had without those options.
+    An option such as --cores-per-worker can ask for more cores than are near. `by_default` are
+    the placements recomputed without such options, and a worker must be far in both.
     """
     if _binding_launcher(situation):  # Then the warning about the launcher says more.
         return
     scope = situation.scope
-    if scope.narrowed:
+    if scope.follower_mask:
         yield Notice(
             "remote",
-            f"something else has bound this process to CPUs {scope.narrowed}, far from "
+            f"something else has bound this process to CPUs {scope.follower_mask}, far from "
             f"{planned[0].devices[0]}; turn off the binding of whatever started it",
         )
         return
-    pairs = zip(planned, unexcused, strict=True)
+    pairs = zip(planned, by_default, strict=True)
     if far := [worker for worker, otherwise in pairs if worker.fit == otherwise.fit == "remote"]:
         names = listing(list(dict.fromkeys(name for worker in far for name in worker.devices)), 4)
         cpus = CpuSet().union(*(worker.cpus for worker in far))

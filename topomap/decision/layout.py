@@ -25,11 +25,11 @@ from topomap.placement.options import Trait, asks
 
 def unless_uncertain(situation: Situation, lay_out: Callable[[Situation], Layout]) -> Layout:
     """Return the layout, marked to be left alone if the GPUs or the rank are uncertain."""
-    if situation.named.lost:  # There is nothing to plan for.
-        return Layout(gpus=(), peers=UnknownPeers(), cause=situation.doubt)
+    if situation.named.unmatched_count:  # There is nothing to plan for.
+        return Layout(gpus=(), peers=UnknownPeers(), why_not_pinned=situation.doubt)
     # The plan is made even so, since a wrong request is an error whatever else is amiss.
     layout = lay_out(situation)
-    return layout._replace(cause=situation.doubt) if situation.doubt else layout
+    return layout._replace(why_not_pinned=situation.doubt) if situation.doubt else layout
 
 
 def as_process(situation: Situation) -> Layout:
@@ -53,7 +53,7 @@ def no_launcher(situation: Situation) -> Layout:
     if not gpus:
         gpus = situation.devices if per_worker == 1 else assigned(situation, 1, per_worker)[0]
     if not (gpus or scope.share or asks(situation.options, Trait.ASKS_FOR_BINDING)):
-        return Layout(gpus=(), peers=only(()), cause="no GPU is visible")
+        return Layout(gpus=(), peers=only(()), why_not_pinned="no GPU is visible")
     # As under Ray, the GPUs that it cannot see may have workers on the same cores.
     has_asked = situation.near or situation.is_listed or scope.sliced
     shared = len(gpus) == 1 and not has_asked and situation.has_unseen_gpus

@@ -18,7 +18,7 @@ class Named(NamedTuple):
 
     devices: Gpus = ()  # those of `--near`, or else of `--pick` or `--devices`
     doubt: str | None = None  # why a runtime's numbers are uncertain, if the GPUs go by those
-    lost: int = 0  # how many of the uncertain numbers name nothing
+    unmatched_count: int = 0  # how many of the uncertain numbers name nothing
     opencl: tuple[str, ...] = ()  # the selectors that go by OpenCL's names
 
 
@@ -51,7 +51,9 @@ def find_named(machine: Machine, request: Request) -> Named:
             if not (doubt and runtime_named(selector)):
                 raise
             lost += 1
-    return Named(devices=tuple(devices), doubt=doubt, lost=lost, opencl=_opencl_names(selectors))
+    return Named(
+        devices=tuple(devices), doubt=doubt, unmatched_count=lost, opencl=_opencl_names(selectors)
+    )
 
 
 def _doubt_of_runtimes(machine: Machine, selectors: Sequence[Selector]) -> str | None:

@@ -42,7 +42,7 @@ class Layout(NamedTuple):
     shared: bool = False  # Workers that are not among its peers may get the same cores.
     is_launcher: bool = False  # The process probably starts workers of its own.
     announced: Gpus = ()  # what the device variables name, if that is not `gpus`
-    cause: str | None = None  # why the process is left alone
+    why_not_pinned: str | None = None
     cores: Cores = "own"  # For any other way, `peers` says what its own cores would be.
     may_share: bool = False  # If its own cores are too few for its count, it takes shared ones.
     keeps_cpuset: bool = False  # It gets all the cores since it is its job's only worker.

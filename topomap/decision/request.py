@@ -88,7 +88,7 @@ class Binding(NamedTuple):
     counts: Mapping[str, int] = {}  # the thread counts that the user set, by variable
     job_counts: Mapping[str, int] | None = None  # the same, as the followed job began
     quota: int | None = None  # the threads that its part of a CPU quota allows
-    misleads: bool = False  # A thread for each CPU of its mask would be too many.
+    mask_overstates_threads: bool = False  # A thread for each CPU of its mask would be too many.
     had_policy: bool = False  # topomap has set a memory policy before
     is_job: bool = False  # it is a followed job as a whole
     is_thread: bool = False  # it is for the calling thread alone, and leaves no variables
@@ -148,6 +148,7 @@ class Decision(NamedTuple):
     def only_variables(self) -> "Decision":
         """Return the decision for a system on which nothing can be bound."""
         bindings = [
-            binding._replace(binds=False, memory=None, misleads=False) for binding in self.bindings
+            binding._replace(binds=False, memory=None, mask_overstates_threads=False)
+            for binding in self.bindings
         ]
         return self._replace(bindings=bindings)

@@ -24,7 +24,7 @@ class Scope(NamedTuple):
     sliced: bool = False  # Each GPU keeps to its slice.
     has_isolated: bool = False  # Any isolated CPUs among `cpus` were asked for.
     quota: int | None = None  # the threads that its part of a CPU quota allows
-    narrowed: CpuSet | None = None  # a smaller mask that something else has given a follower
+    follower_mask: CpuSet | None = None  # a smaller mask that something else has given a follower
     share: Enclosure | None = None  # the enclosing worker's placement, if it runs inside one
     sharing: Sharing | None = None  # set if `cpus` are a worker's shared cores
     dealt: Enclosure | None = None  # a follower's own placement, if topomap started it as a worker
@@ -106,7 +106,7 @@ def scope_of_follower(
         listed=tuple(map(machine.device, job.gpus)),
         has_isolated=True,
         quota=job.quota,
-        narrowed=narrowed,
+        follower_mask=narrowed,
         sharing=job.sharing,
         dealt=dealt,
         enclosing=tuple(outer for outer in enclosures if limit <= outer.cpus),

@@ -20,7 +20,7 @@ def with_cores(
     `has_peers` says that there may be workers to share cores with. `is_only_worker` says that the
     process is the only worker of a job whose cpuset is its own.
     """
-    if layout.cause or not are_gpus(situation.near):
+    if layout.why_not_pinned or not are_gpus(situation.near):
         return layout
     local = situation.rank
     scope = situation.scope

@@ -25,7 +25,7 @@ class Situation(NamedTuple):
     named: Named
     scope: Scope
     rank: Rank | None = None
-    unreadable: str | None = None  # why the launcher's variables make no sense
+    launcher_error: str | None = None  # why the launcher's variables make no sense
     is_alone: bool = True  # No other worker divides the scope with it.
     is_followed: bool = False  # What is decided here is a followed job, or a part of one.
     takes_every_gpu: bool = False  # It may use any of the devices, whatever --gpus-per-worker says.
@@ -37,7 +37,7 @@ class Situation(NamedTuple):
         try:
             rank = find_rank()
         except ParseError as error:
-            return self._replace(unreadable=str(error))
+            return self._replace(launcher_error=str(error))
         return self._replace(rank=rank, is_alone=rank is None or rank.size == 1)
 
     def on_own_cores(self) -> "Situation":
@@ -55,12 +55,12 @@ class Situation(NamedTuple):
     def on_own_cores_if_dividing(self) -> "Situation":
         """As `on_own_cores`, if the process is to get only a part of the scope."""
         divides = self.has_known_peers or self.asks_for_own_cores
-        return self.on_own_cores() if divides and not self.unreadable else self
+        return self.on_own_cores() if divides and not self.launcher_error else self
 
-    def without_excuses(self) -> "Situation":
+    def without_far_options(self) -> "Situation":
         """Return the situation without the caller's options that can put a worker on far cores."""
         request = self.request
-        asked = [name for name in having(Trait.EXCUSES_FAR_CORES) if name not in request.defaults]
+        asked = [name for name in having(Trait.MAY_GIVE_FAR_CORES) if name not in request.defaults]
         return self._replace(request=request._replace(options=reset(request.options, asked)))
 
     @property
@@ -70,7 +70,7 @@ class Situation(NamedTuple):
     @property
     def doubt(self) -> str | None:
         """Why no placement can be trusted here, if that is so."""
-        return self.unreadable or self.named.doubt
+        return self.launcher_error or self.named.doubt
 
     @property
     def near(self) -> Gpus:

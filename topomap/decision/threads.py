@@ -25,7 +25,7 @@ def is_one_of_several(situation: Situation, allotment: Allotment) -> bool:
     return allotment.is_share or situation.scope.share is not None
 
 
-def mask_misleads(placement: Placement, among_others: bool, quota: int | None) -> bool:
+def mask_overstates_threads(placement: Placement, among_others: bool, quota: int | None) -> bool:
     """Whether a thread for each CPU of the mask would be more than the worker's fair part."""
     exceeds_quota = quota is not None and len(placement.cpus) > quota
     return exceeds_quota or (placement.shared and among_others)
@@ -47,12 +47,14 @@ def count_variables(
     limits_itself = bool(re.search(_TORCH_LAUNCHERS, " ".join(process.command)))
     names = []
     if env.may_set(OMP_THREADS) and env.may_set(MKL_THREADS) and not limits_itself:
-        if sets_places or (binding.misleads and is_one_of_several(situation, allotment)):
+        if sets_places or (
+            binding.mask_overstates_threads and is_one_of_several(situation, allotment)
+        ):
             names.append(OMP_THREADS)
-        elif binding.misleads or (is_narrowed and not process.is_x86_64):
+        elif binding.mask_overstates_threads or (is_narrowed and not process.is_x86_64):
             # Off x86-64, PyTorch ignores the mask. It obeys this variable even without MKL.
             names.append(MKL_THREADS)
-    if (binding.misleads or is_narrowed) and all(map(env.may_set, POCL.variables)):
+    if (binding.mask_overstates_threads or is_narrowed) and all(map(env.may_set, POCL.variables)):
         names.append(_POCL_THREADS)  # PoCL ignores the mask.
     return dict.fromkeys(names, str(binding.placement.threads))
 
@@ -68,6 +70,6 @@ def command_line_count(situation: Situation, allotment: Allotment, threads: int)
 def lowered_counts(situation: Situation, binding: Binding) -> dict[str, str]:
     """Return a lower value for each count that a framework exported and that is too large."""
     placement = binding.placement
-    most = placement.threads if binding.misleads else len(placement.cpus)
+    most = placement.threads if binding.mask_overstates_threads else len(placement.cpus)
     too_large = (name for name, count in situation.env.frameworks.items() if count > most)
     return dict.fromkeys(too_large, str(placement.threads))

@@ -52,7 +52,9 @@ def with_variables(
     placement, hiding = hide_other_gpus(situation, binding.placement, warnings)
     binding = binding._replace(placement=placement)
     announced = _announced(situation, allotment, placement)
-    changes = hiding | _device_variables(situation, placement if allotment.cause else announced)
+    changes = hiding | _device_variables(
+        situation, placement if allotment.why_not_pinned else announced
+    )
     context = _opencl_context(situation, placement, announced, bool(hiding), warnings)
     if is_disabled(env.variables):  # The worker gets only what it needs in order to run.
         assert binding.unbound

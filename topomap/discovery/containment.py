@@ -22,7 +22,10 @@ def build_tree(machine: Topology) -> networkx.DiGraph[str]:
 
 
 def _add(tree: networkx.DiGraph[str], parent: str, name: str, /, **facts: object) -> None:
-    """Add a node below `parent`. Its facts become numbers or text, as file formats have no null."""
+    """Add a node below `parent`.
+
+    Facts that are None are dropped, and all but integers become text, as GraphML needs.
+    """
     known = {key: value for key, value in facts.items() if value is not None}
     tree.add_node(name, **{k: v if isinstance(v, int) else str(v) for k, v in known.items()})
     tree.add_edge(parent, name)
@@ -48,11 +51,11 @@ def _add_pci(tree: networkx.DiGraph[str], machine: Topology, hierarchy: Hierarch
     for root, below in roots.items():
         known = [pci for pci in below if pci.locality != "unknown"]
         cpus = CpuSet().union(*(pci.cpus for pci in known))
-        home = hierarchy.home(cpus).name
+        parent = hierarchy.home(cpus).name
         nodes = {node for pci in known for node in pci.numa_nodes}
         if not cpus and len(nodes) == 1:  # The CPUs of the root's node are offline.
-            home = f"numa:{nodes.pop()}"
-        _add(tree, home, root, kind="root", cpus=cpus if known else machine.cpus)
+            parent = f"numa:{nodes.pop()}"
+        _add(tree, parent, root, kind="root", cpus=cpus if known else machine.cpus)
     tree.add_nodes_from(str(pci.address) for pci in machine.pci)
     for pci in machine.pci:
         name = str(pci.address)
@@ -71,6 +74,7 @@ def _add_devices(tree: networkx.DiGraph[str], machine: Topology) -> None:
         names = [entry.name for entry in device.opencl]
         place = str(device.pci) if str(device.pci) in tree else "machine"
         parent = device.parent or place
+        # A device that has no name but its OpenCL name gets one node, and not two.
         kind = "opencl" if device.name in names else device.kind
         _add(tree, parent, device.name, kind=kind, **facts)
         for name in names:

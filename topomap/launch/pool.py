@@ -87,7 +87,7 @@ class WorkerPool(ProcessPoolExecutor):
         super().__init__(
             self._size, mp_context, _start, (setup,), max_tasks_per_child=max_tasks_per_child
         )
-        # The first workers' report does not count as one of their tasks.
+        # The first workers run `_report`, which must not count as one of their tasks.
         self._task_limit = max_tasks_per_child
         self._max_tasks_per_child = max_tasks_per_child and max_tasks_per_child + 1
         notices = decision.warnings
@@ -96,7 +96,7 @@ class WorkerPool(ProcessPoolExecutor):
             notices.extend(notice for _, theirs in reports for notice in theirs)
             if strict:
                 raise_faults(notices)
-            warn(notices, 3)
+            warn(notices, depth=3)
         except BaseException:
             self.shutdown(cancel_futures=True)
             raise
@@ -107,6 +107,7 @@ class WorkerPool(ProcessPoolExecutor):
         pool: Any = self
         while pool._processes is not None and len(pool._processes) < self._size:
             pool._spawn_process()
+        # Replacement workers run no `_report`, so they get the real limit.
         self._max_tasks_per_child = self._task_limit
 
     def broadcast(self, function: Callable[..., T], /, *args: object, **kwargs: object) -> list[T]:
@@ -122,6 +123,7 @@ class WorkerPool(ProcessPoolExecutor):
             try:
                 for _ in range(self._size):
                     futures.append(self.submit(_in_step, number, call))
+                    # A task ends only once all have arrived, or if it fails. Then none need wait.
                     futures[-1].add_done_callback(lambda _: self._rounds.end(number))
                 results = dict(future.result() for future in futures)
             finally:
@@ -205,7 +207,7 @@ def _is_running(pid: int) -> bool:
 
 
 def _in_step(number: int, call: bytes) -> tuple[int, Any]:
-    """Make a broadcast's call, and return it with the worker's rank."""
+    """Wait for all workers, make a broadcast's call, and return the rank and the result."""
     rank = _Worker.placement.rank
     _Worker.rounds.wait(number, rank)  # No worker may take a second of these until each has one.
     function, args, kwargs = pickle.loads(call)

@@ -22,7 +22,7 @@ class Trait(enum.Enum):
     JOB_AND_WORKER = "It applies both to a followed job and to each of its workers."
     ASKS_FOR_BINDING = "With it, a process is bound even where there is no GPU."
     ASKS_FOR_OWN_CORES = "With it, a rank gets cores of its own, and not shared ones."
-    EXCUSES_FAR_CORES = "A worker that is remote only because of it gets no warning."
+    MAY_GIVE_FAR_CORES = "A worker that is remote only because of it gets no warning."
     NO_SITE_DEFAULT = "It would break a program that does not expect it, so a site cannot set it."
     NO_DEFAULT_FOR_THREADS = "A site's value is meant for whole workers, and not for one thread."
     NEEDS_A_PROCESS = "It is about the mask that a process was given, so `plan` does not take it."
@@ -97,7 +97,7 @@ class Options(TypedDict, total=False):
                 Trait.PER_WORKER,
                 Trait.ASKS_FOR_BINDING,
                 Trait.ASKS_FOR_OWN_CORES,
-                Trait.EXCUSES_FAR_CORES,
+                Trait.MAY_GIVE_FAR_CORES,
                 Trait.NO_DEFAULT_FOR_THREADS,
             ),
         ),
@@ -137,7 +137,7 @@ class Options(TypedDict, total=False):
             flag="--reserve",
             help="leave these CPUs free, or N cores of each l3, numa or package",
             value=Numbers("CPUS|N/LEVEL"),
-            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+            traits=(Trait.ASKS_FOR_BINDING, Trait.MAY_GIVE_FAR_CORES),
         ),
     ]
     p_cores: Annotated[
@@ -146,7 +146,7 @@ class Options(TypedDict, total=False):
             flag="--p-cores",
             help="leave out a hybrid processor's E cores",
             default=False,
-            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+            traits=(Trait.ASKS_FOR_BINDING, Trait.MAY_GIVE_FAR_CORES),
         ),
     ]
     priority_cores: Annotated[
@@ -155,7 +155,7 @@ class Options(TypedDict, total=False):
             flag="--priority-cores",
             help="use only the few cores that run faster, if any",
             default=False,
-            traits=(Trait.ASKS_FOR_BINDING, Trait.EXCUSES_FAR_CORES),
+            traits=(Trait.ASKS_FOR_BINDING, Trait.MAY_GIVE_FAR_CORES),
         ),
     ]
     slice: Annotated[

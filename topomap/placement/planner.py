@@ -14,10 +14,10 @@ from topomap.placement.memory import memory_nodes
 from topomap.placement.options import DEFAULTS, Options, check_count
 from topomap.placement.shared_cores import SharedCores, Slice
 from topomap.placement.shares import (
+    are_cpu_regions,
     cores_within,
     even_shares,
     has_known_locality,
-    is_cpu_set,
     preferences_of,
     widened_shares,
 )
@@ -83,7 +83,7 @@ class Planner:
 
         Such a target is never left, even if its workers have to share its CPUs.
         """
-        for targets in dict.fromkeys(filter(is_cpu_set, assigned)):
+        for targets in dict.fromkeys(filter(are_cpu_regions, assigned)):
             target = self._allowed & CpuSet().union(*(region.cpus for region in targets))
             ranks = [rank for rank, theirs in enumerate(assigned) if theirs == targets]
             if target and not all(shares[rank] <= target for rank in ranks):

@@ -15,7 +15,7 @@ def cores_within(cores: Sequence[CpuSet], cpus: CpuSet) -> list[CpuSet]:
     return [threads for core in cores if (threads := core & cpus)]
 
 
-def is_cpu_set(gpus: Gpus) -> bool:
+def are_cpu_regions(gpus: Gpus) -> bool:
     """Say whether a worker's targets are all sets of CPUs, such as numa:1, and not devices."""
     return bool(gpus) and all(device.kind == "region" for device in gpus)
 
@@ -58,7 +58,7 @@ def preferences_of(
 
 
 def _block(nodes: Sequence[CpuSet], index: int, count: int) -> CpuSet:
-    """Return the CPUs of block `index` of `count` even, consecutive blocks of one node or more."""
+    """Split the nodes into `count` runs, and return the CPUs of one. It has at least one node."""
     start = index * len(nodes) // count
     stop = (index + 1) * len(nodes) // count
     return CpuSet().union(*nodes[start : max(stop, start + 1)])
@@ -67,21 +67,23 @@ def _block(nodes: Sequence[CpuSet], index: int, count: int) -> CpuSet:
 def even_shares(machine: Machine, assigned: Sequence[Gpus], cores: list[CpuSet]) -> list[CpuSet]:
     """Return an even share of its near cores for each worker, but none below the worker's floor.
 
-    The floor is half of the lesser of two sizes: an even share of all `cores`, and the share that
-    the worker would have if the whole machine were allowed.
+    The floor is half of the cores per worker. If the worker would have fewer than that even with
+    every CPU allowed, then the floor is half of what it would have.
     """
     preferences = preferences_of(machine, assigned, cores)
-    even = len(cores) // len(assigned)
+    cores_per_worker = len(cores) // len(assigned)
     shares = divide(machine, cores, preferences)
     sizes = _sizes(cores, shares)
-    if min(sizes) >= even // 2:
+    if min(sizes) >= cores_per_worker // 2:
         return shares
     all_cores = ordered_cores(machine, machine.cpus)
     unlimited = divide(machine, all_cores, preferences_of(machine, assigned, all_cores))
-    floors = [min(even, size) // 2 for size in _sizes(all_cores, unlimited)]
+    floors = [min(cores_per_worker, size) // 2 for size in _sizes(all_cores, unlimited)]
     for rank, gpus in enumerate(assigned):
         # A worker keeps to a set of CPUs that it asked for, however small, if any of it is usable.
-        if is_cpu_set(gpus) and any(not core.isdisjoint(preferences[rank].cpus) for core in cores):
+        if are_cpu_regions(gpus) and any(
+            not core.isdisjoint(preferences[rank].cpus) for core in cores
+        ):
             floors[rank] = 0
     if all(size >= floor for size, floor in zip(sizes, floors, strict=True)):
         return shares
@@ -103,20 +105,21 @@ def widened_shares(
 ) -> list[CpuSet]:
     """Return the shares as `--widen package` changes them.
 
-    With `count` cores for each worker the shares cannot grow. Instead, cores in the GPUs' packages
-    replace farther cores, if there are enough for every worker.
+    With `count`, each share keeps that size. Cores in the GPUs' packages then replace farther
+    cores, if there are enough for every worker.
     """
     near = [preference.cpus for preference in preferences_of(machine, assigned, cores)]
-    homes = [
-        CpuSet() if is_cpu_set(gpus) else cpus for gpus, cpus in zip(assigned, near, strict=True)
+    grow_near = [
+        CpuSet() if are_cpu_regions(gpus) else cpus
+        for gpus, cpus in zip(assigned, near, strict=True)
     ]
     if not count:
-        return widen(machine, cores, shares, homes)
+        return widen(machine, cores, shares, grow_near)
     if all(share <= cpus for share, cpus in zip(shares, near, strict=True)):
         return shares
     # Too few cores are near, so each worker starts again from its even part of the near cores.
-    even = even_shares(machine, assigned, cores)
-    starts = [CpuSet().union(*cores_within(cores, share)[:count]) for share in even]
-    grown = widen(machine, cores, starts, homes, count)
+    near_shares = even_shares(machine, assigned, cores)
+    starts = [CpuSet().union(*cores_within(cores, share)[:count]) for share in near_shares]
+    grown = widen(machine, cores, starts, grow_near, count)
     has_enough = all(len(cores_within(cores, share)) == count for share in grown)
     return grown if has_enough else shares

@@ -102,7 +102,12 @@ def _may_take_spare_cores(situation: Situation, layout: Layout) -> bool:
     """Whether the job also gets those cores of its GPUs' packages that are near no GPU."""
     is_bound = situation.rank is not None and situation.rank.bound
     is_confined = is_bound or situation.scope.sliced or not situation.is_alone
-    return not layout.cause and not is_confined and bool(layout.gpus) and are_gpus(layout.gpus)
+    return (
+        not layout.why_not_pinned
+        and not is_confined
+        and bool(layout.gpus)
+        and are_gpus(layout.gpus)
+    )
 
 
 def _describe_job(

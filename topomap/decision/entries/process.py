@@ -14,7 +14,7 @@ from topomap.decision.peers import Layout
 from topomap.decision.request import Binding, Decision, Observation, Request
 from topomap.decision.sharing import has_cpuset_to_itself, with_cores
 from topomap.decision.situation import Situation
-from topomap.decision.threads import mask_misleads
+from topomap.decision.threads import mask_overstates_threads
 from topomap.decision.variables import ending_following, with_variables
 from topomap.discovery.machine import Machine
 from topomap.environ.ownership import Environment
@@ -85,5 +85,5 @@ def _kept_binding(
         enclosing=before.enclosures,
         exported=before.exported,
         quota=quota,
-        misleads=mask_misleads(placement, in_share, quota),
+        mask_overstates_threads=mask_overstates_threads(placement, in_share, quota),
     )

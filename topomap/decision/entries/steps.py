@@ -66,12 +66,12 @@ def bind_one(
     warnings = Notices(
         check_machine(situation, sets_policy=bool(policy)), check_process(situation, placement)
     )
-    if placement.fit == "remote" and not layout.cause:
+    if placement.fit == "remote" and not layout.why_not_pinned:
         # A worker is not misplaced just because it keeps the far cores of its job's cpuset too.
         near_only = layout._replace(cores="own") if layout.cores == "all" else layout
-        plain = situation.without_excuses()
-        unexcused = place(plain, near_only, planner_for(plain))
-        warnings.extend(check_remote(situation, [placement], [unexcused]))
+        plain = situation.without_far_options()
+        by_default = place(plain, near_only, planner_for(plain))
+        warnings.extend(check_remote(situation, [placement], [by_default]))
     (binding,) = make_bindings(situation, [allotment], policy, warnings)
     return allotment, binding, warnings
 

@@ -33,11 +33,11 @@ def decide_for_workers(
 
     policy = policy_of(request.options)
     warnings = Notices(check_machine(situation, sets_policy=bool(policy)))
-    if len(placements) > 1 and not situation.named.lost:
+    if len(placements) > 1 and not situation.named.unmatched_count:
         warnings.extend(_started_in_every_rank(situation, len(placements)))
     if not situation.doubt and any(placement.fit == "remote" for placement in placements):
-        unexcused = allot_to_new_workers(situation.without_excuses(), new)
-        warnings.extend(check_remote(situation, placements, [a.placement for a in unexcused]))
+        by_default = allot_to_new_workers(situation.without_far_options(), new)
+        warnings.extend(check_remote(situation, placements, [a.placement for a in by_default]))
 
     bindings = []
     bare = make_bindings(situation, allotments, policy, warnings)
@@ -84,8 +84,10 @@ def _situation(machine: Machine, process: Observation, request: Request) -> Situ
 def _new_workers(situation: Situation) -> NewWorkers:
     request = situation.request
     named = situation.named
-    if named.lost:  # There is nothing to plan for, but every worker must still start.
-        return NewWorkers(workers=[()] * (request.size or len(named.devices) + named.lost))
+    if named.unmatched_count:  # There is nothing to plan for, but every worker must still start.
+        return NewWorkers(
+            workers=[()] * (request.size or len(named.devices) + named.unmatched_count)
+        )
     workers = assigned(situation, request.size, situation.gpus_per_worker)
     return NewWorkers(workers=workers, slices=situation.slices(*workers))
 
