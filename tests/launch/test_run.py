@@ -160,7 +160,8 @@ def test_workers_end_even_if_the_parent_is_killed():
     assert wait_until(lambda: all(map(is_gone, pids)))
 
 
-def test_64_ranks_at_once_agree_on_one_plan(tmp_path):
+@pytest.mark.parametrize("size", [16, pytest.param(64, marks=pytest.mark.slow)])
+def test_many_ranks_at_once_agree_on_one_plan(size, tmp_path):
     source = shutil.unpack_archive(SERVER, tmp_path) or tmp_path
     command = [
         TOPOMAP,
@@ -170,16 +171,16 @@ def test_64_ranks_at_once_agree_on_one_plan(tmp_path):
         "--from",
         source,
         "--env",
-        "MPI_LOCALNRANKS=64",
+        f"MPI_LOCALNRANKS={size}",
     ]
     ranks = [
         subprocess.Popen(
             [*command, "--env", f"MPI_LOCALRANKID={rank}"], stdout=subprocess.PIPE, text=True
         )
-        for rank in range(64)
+        for rank in range(size)
     ]
     for process, worker in zip(
-        ranks, topomap.plan(topomap.load(source), 64, nic=True), strict=True
+        ranks, topomap.plan(topomap.load(source), size, nic=True), strict=True
     ):
         account = process.communicate(timeout=300)[0]
         assert f"CPUs {worker.cpus}," in account and f"={worker.nic}:1" in account
