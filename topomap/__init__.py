@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING
 
 from topomap.model.forks import restart_imports_after_fork
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 restart_imports_after_fork()
 

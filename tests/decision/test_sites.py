@@ -1,4 +1,4 @@
-"""The lines of docs/sites.md, rank by rank, against the bindings that the sites publish."""
+"""The lines of docs/clusters.md, rank by rank, against the bindings that the sites publish."""
 
 import re
 
@@ -12,8 +12,9 @@ from topomap.cli.common import plan_options
 from topomap.cli.main import parser_of
 from topomap.testing import build
 
-PAGE = (ROOT / "docs" / "sites.md").read_text()
-LINES = dict(re.findall(r"^\| ([^|]+) \| `.* topomap run (.*) -- ", PAGE, re.MULTILINE))
+PAGE = (ROOT / "docs" / "clusters.md").read_text()
+TABLE = PAGE.partition("| Site | Line |")[2].partition("\n\n")[0]
+LINES = dict(re.findall(r"^\| ([^|]+) \| `.* topomap run (.*) -- ", TABLE, re.MULTILINE))
 LUMI = [CpuSet.from_mask(m) for m in re.search(r"mask_cpu:([^`]+)", PAGE)[1].split(",")]
 AURORA = re.search(r"list:([^`]+)", PAGE)[1].split(":")
 SLURM = ("SLURM_LOCALID", "SLURM_STEP_TASKS_PER_NODE")
