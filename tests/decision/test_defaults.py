@@ -161,3 +161,15 @@ def test_a_followed_jobs_own_option_counts_even_if_the_site_has_the_same():
         return job.selects(0, by_multiprocessing=False).cpus
 
     assert (on_device_0(cores_per_worker=2), on_device_0()) == ("0-1,32-33", "0-63")
+
+
+def test_a_keyword_of_none_overrides_a_default():
+    with stand_in(site("--memory-nodes numa:1").machine):
+        machine = topomap.load()
+        assert topomap.plan(machine)[0].memory_nodes == (1,)
+        assert topomap.plan(machine, memory=None)[0].memory_nodes == (0,)
+
+
+@pytest.mark.parametrize("text", ["--memory bind", "--memory-nodes numa:0"])
+def test_a_default_does_not_narrow_a_program_that_only_selects_device_0(text):
+    assert Followed(site(text)).selects(0, by_multiprocessing=False).cpus == "0-63"

@@ -2,6 +2,7 @@
 
 import pytest
 
+from topomap.environ.launchers import read_rank
 from topomap.testing import build
 
 TORCHRUN = "LOCAL_RANK=5 LOCAL_WORLD_SIZE=8"
@@ -50,7 +51,6 @@ def share(cli, server):
         pytest.param(
             f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=1", id="Slurm beside a lone torchrun rank"
         ),
-        pytest.param(f"{SLURM} LOCAL_RANK=0 LOCAL_WORLD_SIZE=8", id="Slurm beside a constant rank"),
         pytest.param(
             "FLUX_TASK_LOCAL_ID=0 FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1 "
             "OMPI_COMM_WORLD_LOCAL_RANK=5 OMPI_COMM_WORLD_LOCAL_SIZE=8",
@@ -221,3 +221,10 @@ def test_a_rank_beyond_the_gpus_is_shared_where_the_number_of_ranks_is_unknown(s
 def test_workers_within_a_rank(share, variables, options, advised):
     warnings = share(variables, "--strict", "--workers", "8", *options.split())["warnings"]
     assert ["64 processes" in text for text in warnings] == [True] * advised
+
+
+def test_the_workers_that_an_mpi_rank_starts_have_their_own_numbers():
+    """There are as many as there are MPI ranks, so the first could pass for a constant."""
+    outer = {"OMPI_COMM_WORLD_LOCAL_RANK": "1", "OMPI_COMM_WORLD_LOCAL_SIZE": "2"}
+    workers = [outer | {"LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"} for rank in "01"]
+    assert [read_rank(env).rank for env in workers] == [0, 1]

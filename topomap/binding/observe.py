@@ -87,7 +87,8 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     env = {name: value for name, value in machine.env.items() if name not in ours}
     env |= {name: os.environ[name] for name in ours if name in os.environ}
 
-    mask, found = process_cpus(), machine.allowed_cpus
+    mask = process_cpus()
+    found = machine.allowed_cpus
     before_openmp = _mask_before_openmp(mask) if openmp_binds(env) else None
     if before_openmp:
         mask = before_openmp
@@ -163,7 +164,8 @@ def _launcher_process(variable: str, rank: int) -> tuple[int, dict[str, str] | N
 
     Its variables come with it, or None if they cannot be read.
     """
-    pid, env = os.getppid(), None
+    pid = os.getppid()
+    env = None
     if has_own_proc():
         for pid in ancestors(os.getpid()):
             env = initial_environment(pid)

@@ -1,7 +1,7 @@
 """Decides what to do to a process, or to the workers that it starts. It changes nothing.
 
 Start with `entries/`, which has one function for each kind of caller. Each goes through the
-same stages, and no stage asks who called, or calls an earlier one:
+same stages, and no stage calls an earlier one:
 
     named, scope, rank   what is asked for, what may be used, and which rank this is: a `Situation`
     layout, sharing      who else divides the scope, and whether they share cores: a `Layout`

@@ -26,7 +26,7 @@ class Allotment(NamedTuple):
     is_share: bool  # The cores beside its own are others', so its descendants must keep off them.
     is_part_of_plan: bool  # The planner has divided the scope among it and others.
     why_not_pinned: str | None = None
-    is_launcher: bool = False  # It probably starts workers of its own.
+    may_start_workers: bool = False  # It probably starts workers of its own.
     is_started: bool = False  # topomap starts it, as one of its workers.
     announced: Gpus = ()  # what the device variables name, if that is not its placement's devices
     keeps_cpuset: bool = False
@@ -58,7 +58,7 @@ def allot(situation: Situation, layout: Layout) -> Allotment:
         is_share=has_peers or situation.scope.sliced,
         is_part_of_plan=len(workers) > 1,
         why_not_pinned=layout.why_not_pinned,
-        is_launcher=layout.is_launcher,
+        may_start_workers=layout.may_start_workers,
         announced=layout.announced,
         keeps_cpuset=layout.keeps_cpuset,
         sharing=sharing,
@@ -163,7 +163,9 @@ def _own_cores(
     is_crowded = has_unlisted_peers and len(peers.slices or ()) > len(planner.cores)
     shared = layout.shared or is_crowded or placement.shared
     if peers.workers[peers.position] != layout.gpus:
-        placement = _described(situation, layout.gpus, placement.cpus, has_spare=layout.is_launcher)
+        placement = _described(
+            situation, layout.gpus, placement.cpus, has_spare=layout.may_start_workers
+        )
     return placement._replace(shared=shared)
 
 
@@ -242,7 +244,7 @@ def _neighbourhood(situation: Situation, gpus: Gpus, planner: Planner) -> Shared
 def _all_cores(situation: Situation, layout: Layout, planner: Planner) -> Placement:
     """Return all of the scope's cores, for a process that has nobody to divide them with."""
     placement = _described(situation, layout.gpus, CpuSet().union(*planner.cores), has_spare=True)
-    if dealt := situation.scope.dealt:
+    if dealt := situation.scope.started_worker:
         return placement._replace(shared=dealt.shared)
     if placement.fit == "remote":
         return placement._replace(reason=f"all {placement.threads} core(s) that the job may use")

@@ -1,6 +1,7 @@
-"""Who else divides the scope. Each rule here is a row of the manual's table "Under a launcher".
+"""Decides which other workers use the same CPUs as this process.
 
-A rule returns a layout, or None if it does not fit. An entry tries the rules that concern it.
+Each rule here is a row of the manual's table "Under a launcher". A rule returns a layout, or None
+if it does not fit. Each module in `entries/` tries the rules that concern it.
 """
 
 import math
@@ -24,7 +25,7 @@ from topomap.placement.options import Trait, asks
 
 
 def unless_uncertain(situation: Situation, lay_out: Callable[[Situation], Layout]) -> Layout:
-    """Return the layout, marked to be left alone if the GPUs or the rank are uncertain."""
+    """Return the layout, with `why_not_pinned` set if the GPUs or the rank are uncertain."""
     if situation.named.unmatched_count:  # There is nothing to plan for.
         return Layout(gpus=(), peers=UnknownPeers(), why_not_pinned=situation.doubt)
     # The plan is made even so, since a wrong request is an error whatever else is amiss.
@@ -35,7 +36,7 @@ def unless_uncertain(situation: Situation, lay_out: Callable[[Situation], Layout
 def as_process(situation: Situation) -> Layout:
     """Return the layout by the first rule that fits a plain process."""
     if not situation.rank:
-        return no_launcher(situation)
+        return without_rank(situation)
     return (
         only_task(situation)
         or left_to_launcher(situation)
@@ -45,7 +46,7 @@ def as_process(situation: Situation) -> Layout:
     )
 
 
-def no_launcher(situation: Situation) -> Layout:
+def without_rank(situation: Situation) -> Layout:
     """The process is a whole job. It runs near what it names, or else near all its GPUs."""
     per_worker = situation.gpus_per_worker
     scope = situation.scope
@@ -55,12 +56,12 @@ def no_launcher(situation: Situation) -> Layout:
     if not (gpus or scope.share or asks(situation.options, Trait.ASKS_FOR_BINDING)):
         return Layout(gpus=(), peers=only(()), why_not_pinned="no GPU is visible")
     # As under Ray, the GPUs that it cannot see may have workers on the same cores.
-    has_asked = situation.near or situation.is_listed or scope.sliced
-    shared = len(gpus) == 1 and not has_asked and situation.has_unseen_gpus
+    chose_gpus_or_slice = situation.near or situation.is_listed or scope.sliced
+    shared = len(gpus) == 1 and not chose_gpus_or_slice and situation.has_unseen_gpus
     count = sum(device.name.startswith("gpu:") for device in gpus) or len(gpus)
     is_one_worker = per_worker == "auto" or count <= per_worker or situation.options["omp"]
     peers = only(gpus, situation.slices(gpus))
-    return Layout(gpus=gpus, peers=peers, shared=shared, is_launcher=not is_one_worker)
+    return Layout(gpus=gpus, peers=peers, shared=shared, may_start_workers=not is_one_worker)
 
 
 def only_task(situation: Situation) -> Layout | None:
@@ -73,8 +74,9 @@ def only_task(situation: Situation) -> Layout | None:
         return None  # These options say that it is one worker.
     layout = left_to_launcher(situation) or one_of_ranks(situation)
     if not situation.request.hides_gpus and len(situation.devices) > len(layout.gpus):
-        layout = no_launcher(situation)._replace(announced=layout.gpus)
-    return layout._replace(is_launcher=True)
+        # It is placed as a whole job, but the device variables name only one rank's GPUs.
+        layout = without_rank(situation)._replace(announced=layout.gpus)
+    return layout._replace(may_start_workers=True)
 
 
 def left_to_launcher(situation: Situation) -> Layout | None:
@@ -89,13 +91,13 @@ def shown_own_gpus(situation: Situation) -> Layout | None:
     local = _rank(situation)
     gpus = situation.near or situation.own_gpus
     if not local.bound and set(gpus) <= set(situation.own_gpus):
-        return _among_unseen(situation, gpus)
+        return _peers_by_gpu_position(situation, gpus)
     masks_fit = len(situation.scope.cpus) * (local.size or 0) <= len(situation.machine.cpus)
-    return _among_unknown(situation, gpus, shared=not (local.bound and masks_fit))
+    return _peers_unknown(situation, gpus, shared=not (local.bound and masks_fit))
 
 
 def size_unknown(situation: Situation) -> Layout | None:
-    """The number of ranks is unknown, and this one is beyond the GPUs."""
+    """The number of ranks is unknown, and this rank's number is too high for a GPU of its own."""
     local = _rank(situation)
     if local.size is not None or (local.rank == 0 and situation.devices):
         return None
@@ -109,7 +111,7 @@ def size_unknown(situation: Situation) -> Layout | None:
         gpus = deal[local.rank % len(deal)]
     else:
         gpus = assign_gpus(situation.machine, situation.devices, local.rank + 1, per_rank)[-1]
-    return _among_unknown(situation, _settled_gpus(situation) or gpus, shared=True)
+    return _peers_unknown(situation, _settled_gpus(situation) or gpus, shared=True)
 
 
 def bound_by_launcher(situation: Situation) -> Layout | None:
@@ -134,7 +136,8 @@ def on_chosen_groups(situation: Situation, groups_per_rank: int | None) -> Layou
     """Return the layout of a rank that has chosen among the job's GPUs, which form groups.
 
     The rank gets the slices of the groups that its GPUs are in, divided among the ranks that an
-    even deal gives those. Every rank is taken to have `groups_per_rank`, by default as many.
+    even deal gives those. Every rank is taken to use `groups_per_rank` groups, or else as many
+    as this rank does.
     """
     local = _rank(situation)
     chosen = situation.near
@@ -145,16 +148,19 @@ def on_chosen_groups(situation: Situation, groups_per_rank: int | None) -> Layou
     numbers = [n for n, group in enumerate(groups) if any(gpu.name in names for gpu in group)]
     gpus = tuple(gpu for number in numbers for gpu in groups[number])
     groups_per_rank = groups_per_rank or len(numbers)
-    places = math.ceil(len(groups) / groups_per_rank)  # how many ranks have groups to themselves
+    # This many ranks can each have groups to themselves.
+    ranks_apart = math.ceil(len(groups) / groups_per_rank)
     size = local.size or 0
 
     # An uneven deal can take forms that `by_turns` does not tell apart.
-    is_uneven = size % places > 0 and not is_in_order(local, numbers[0] // groups_per_rank, places)
-    # Ranks that take less than a whole group may outnumber its turns.
-    whole = len(groups[0]) * len(numbers) if size > places else len(gpus)
+    is_uneven = size % ranks_apart > 0 and not is_in_order(
+        local, numbers[0] // groups_per_rank, ranks_apart
+    )
+    # If ranks take only part of a group, more of them may use it than are counted here.
+    whole = len(groups[0]) * len(numbers) if size > ranks_apart else len(gpus)
     return Layout(
         gpus=chosen if len(chosen) == len(gpus) else gpus,
-        peers=by_turns(local, gpus, places, situation.slice_owners(gpus)),
+        peers=by_turns(local, gpus, ranks_apart, situation.slice_owners(gpus)),
         shared=is_uneven or len(chosen) < whole,
     )
 
@@ -187,8 +193,11 @@ def one_of_ranks(situation: Situation) -> Layout:
     return Layout(gpus=deal[position], peers=KnownPeers(deal, position, situation.slices(*deal)))
 
 
-def _among_unseen(situation: Situation, gpus: Gpus) -> Layout:
-    """Return the layout of an unbound rank, going by where its GPUs lie among the machine's."""
+def _peers_by_gpu_position(situation: Situation, gpus: Gpus) -> Layout:
+    """Return the layout of an unbound rank that sees only its own GPUs.
+
+    How many other ranks use those GPUs is inferred from their position in the machine's list.
+    """
     local = _rank(situation)
     env = situation.process.env
     launcher = local.launcher
@@ -196,8 +205,8 @@ def _among_unseen(situation: Situation, gpus: Gpus) -> Layout:
     owners = situation.slice_owners(gpus)
     job_gpus = launcher.gpus_here(env)
     per_rank = launcher.gpus_per_rank(env) or len({gpu.pci for gpu in gpus})
-    # If no other GPU has a slice, the cpuset is the job's own, and the other ranks' GPUs need room
-    # in it too. That is not so if this rank's GPUs are all that the job has.
+    # If only this rank's GPUs have slices, but the job may have others, then the cpuset is taken
+    # to serve all the job's ranks.
     is_jobs_cpuset = set(owners) <= set(gpus) and job_gpus != per_rank
     if is_jobs_cpuset and local.size:
         owners = situation.machine.catalog.candidates
@@ -205,38 +214,41 @@ def _among_unseen(situation: Situation, gpus: Gpus) -> Layout:
     if not own or (is_jobs_cpuset and not local.size):
         return Layout(gpus=gpus, peers=only(gpus, owners), shared=True)
 
-    places = math.ceil(len(owners) / len(own))  # how many ranks have GPUs to themselves
+    ranks_apart = math.ceil(len(owners) / len(own))  # how many ranks have GPUs to themselves
     if job_gpus:
-        places = min(places, math.ceil(job_gpus / per_rank))
+        ranks_apart = min(ranks_apart, math.ceil(job_gpus / per_rank))
     if is_jobs_cpuset and local.size:
-        gpus_in_use = min(local.size, places) * len(own)
+        gpus_in_use = min(local.size, ranks_apart) * len(own)
         if _slices_do_not_fit(situation, gpus_in_use):
-            # Schedulers give out GPUs and cores in the same order, so the ranks take even runs.
+            # Schedulers give out GPUs and cores in the same order, so each takes the next block.
             anywhere = (situation.machine.device("machine"),)
             return Layout(gpus=gpus, peers=KnownPeers([anywhere] * local.size, local.rank))
 
     # The only sign that the GPUs were dealt in blocks or in turn is that this rank has the GPU
     # which such a deal would give it.
-    place = own[0] // len(own) % places
-    is_sure = is_in_order(local, place, places)
-    # A variable that one rank was given may be all the ranks', as with `mpirun -x`. --slice says
-    # that it is not, and a scheduler deals the GPUs out itself.
+    place = own[0] // len(own) % ranks_apart
+    is_sure = is_in_order(local, place, ranks_apart)
+    # All the ranks may have been shown the same GPUs, as with `mpirun -x`. That is ruled out only
+    # by --slice, or by a scheduler that deals the GPUs out itself.
     if not situation.scope.sliced and not launcher.assigns_gpus:
-        in_turn = local.rank % places
-        in_blocks = local.rank * places // (local.size or places)
+        in_turn = local.rank % ranks_apart
+        in_blocks = local.rank * ranks_apart // (local.size or ranks_apart)
         is_sure = is_sure and place in (in_turn, in_blocks)
-    return Layout(gpus=gpus, peers=by_turns(local, gpus, places, owners), shared=not is_sure)
+    return Layout(gpus=gpus, peers=by_turns(local, gpus, ranks_apart, owners), shared=not is_sure)
 
 
 def _slices_do_not_fit(situation: Situation, gpus_in_use: int) -> bool:
-    """Whether a job uses only some of the GPUs, or its cpuset is equally near or far from each."""
+    """Whether a slice for each GPU would be a poor way to divide a job's cpuset.
+
+    It is if some GPUs are unused, or if each GPU is near either all of the cpuset or none of it.
+    """
     cpus = situation.scope.cpus
     gpus = situation.machine.catalog.candidates
     is_one_place = all(cpus <= gpu.cpus or cpus.isdisjoint(gpu.cpus) for gpu in gpus)
     return gpus_in_use < len(gpus) or is_one_place
 
 
-def _among_unknown(situation: Situation, gpus: Gpus, *, shared: bool) -> Layout:
+def _peers_unknown(situation: Situation, gpus: Gpus, *, shared: bool) -> Layout:
     """Return the layout of a rank whose peers may take the same cores, or the same slice."""
     is_sliced = situation.scope.sliced or situation.asks_for_own_cores
     if is_sliced and gpus and not _rank(situation).bound:  # A launcher's mask is its slice.
@@ -245,7 +257,10 @@ def _among_unknown(situation: Situation, gpus: Gpus, *, shared: bool) -> Layout:
 
 
 def _settled_gpus(situation: Situation) -> Gpus:
-    """Return the devices that a rank has settled on, or none if it takes what it is dealt."""
+    """Return the devices that the rank has named, or none if it takes what it is dealt.
+
+    A bound rank that may use any of the devices gets them all.
+    """
     if situation.takes_every_gpu and _rank(situation).bound:
         return situation.devices
     return situation.near

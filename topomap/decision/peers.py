@@ -40,7 +40,7 @@ class Layout(NamedTuple):
     gpus: Gpus  # this process's
     peers: KnownPeers | UnknownPeers
     shared: bool = False  # Workers that are not among its peers may get the same cores.
-    is_launcher: bool = False  # The process probably starts workers of its own.
+    may_start_workers: bool = False  # The process probably starts workers of its own.
     announced: Gpus = ()  # what the device variables name, if that is not `gpus`
     why_not_pinned: str | None = None
     cores: Cores = "own"  # For any other way, `peers` says what its own cores would be.

@@ -27,7 +27,7 @@ class Scope(NamedTuple):
     follower_mask: CpuSet | None = None  # a smaller mask that something else has given a follower
     share: Enclosure | None = None  # the enclosing worker's placement, if it runs inside one
     sharing: Sharing | None = None  # set if `cpus` are a worker's shared cores
-    dealt: Enclosure | None = None  # a follower's own placement, if topomap started it as a worker
+    started_worker: Enclosure | None = None  # set if topomap started a follower as a worker
     enclosing: tuple[Enclosure, ...] = ()  # the placements that descendants may fall back on
 
 
@@ -55,11 +55,11 @@ def scope_of_process(
         cpus = machine.source.cgroup_cpus if options["rebind"] else process.found
         scope = Scope(cpus=cpus, found=process.found, listed=listed, sliced=options["slice"])
 
-    enclosures = still_valid(process, enclosures)
+    enclosures = valid_enclosures(process, enclosures)
     around = enclosing(machine, enclosures, process.env, named or None, given_rank)
     if not around:
         return scope._replace(enclosing=tuple(outer for outer in enclosures if not outer.is_share))
-    scope = scope._replace(cpus=around[0].cpus & cpus or cpus, enclosing=tuple(around))
+    scope = scope._replace(cpus=(around[0].cpus & cpus) or cpus, enclosing=tuple(around))
     return _in_share(machine, scope, around[0], request) if around[0].is_share else scope
 
 
@@ -84,22 +84,24 @@ def scope_of_follower(
     enclosures: Sequence[Enclosure],
     selected: Gpus,
 ) -> Scope:
-    """Return what a follower may use: its job's cores, even if its parent has a share of them.
+    """Return what a process under `--follow` may use. That is usually all of the job's cores.
 
-    Only a worker that topomap started keeps its cores, as long as it selects its own GPUs.
+    Inside a worker that topomap started, it is only that worker's cores, unless the process
+    selects a GPU that the worker was not given.
     """
     started = (outer for outer in enclosures if outer.is_started and outer.cpus <= job.cpus)
-    dealt = next(started, None)
-    if dealt and not {gpu.name for gpu in selected} <= set(dealt.devices):
-        dealt = None
-    limit = (dealt or job).cpus
-    cpus = limit & machine.source.cgroup_cpus or process.found
+    started_worker = next(started, None)
+    if started_worker and not {gpu.name for gpu in selected} <= set(started_worker.devices):
+        started_worker = None
+    limit = (started_worker or job).cpus
+    cpus = (limit & machine.source.cgroup_cpus) or process.found
 
-    # `found` looks past the masks that topomap made, and that OpenMP made in this process.
+    # `found` ignores what topomap and this process's OpenMP have done to the mask. So if CPUs
+    # are missing from it, something else has taken them.
     has_lost_cpus = not cpus <= process.found | process.mask
     narrowed = None
     if has_lost_cpus and not _inherited_openmp_place(machine, process, cpus, enclosures):
-        narrowed = process.found & cpus or process.found
+        narrowed = (process.found & cpus) or process.found
     return Scope(
         cpus=cpus,
         found=process.found,
@@ -108,12 +110,12 @@ def scope_of_follower(
         quota=job.quota,
         follower_mask=narrowed,
         sharing=job.sharing,
-        dealt=dealt,
+        started_worker=started_worker,
         enclosing=tuple(outer for outer in enclosures if limit <= outer.cpus),
     )
 
 
-def still_valid(process: Observation, enclosures: Sequence[Enclosure]) -> Sequence[Enclosure]:
+def valid_enclosures(process: Observation, enclosures: Sequence[Enclosure]) -> Sequence[Enclosure]:
     """Return the earlier placements that still count for a process, innermost first."""
     if not enclosures:
         return ()
@@ -121,6 +123,7 @@ def still_valid(process: Observation, enclosures: Sequence[Enclosure]) -> Sequen
     # The variables may have come from another machine, or the process may have been moved since.
     if not (process.mask <= innermost.cpus or innermost.cpus == process.launcher_mask):
         return ()
+    # A second pin() replaces the first, so the first does not confine it.
     is_second_pin = innermost.pinned_by == process.pid and not process.before_start
     return enclosures[1:] if is_second_pin else enclosures
 

@@ -28,7 +28,7 @@ def with_cores(
         return layout
     may_share = (
         has_peers
-        and not layout.is_launcher
+        and not layout.may_start_workers
         and bool(layout.gpus)
         and are_gpus((*layout.gpus, *situation.devices))
     )
@@ -37,7 +37,7 @@ def with_cores(
     chose_gpus = bool(situation.near or situation.own_gpus)
 
     cores: Cores = "own"
-    if scope.dealt or scope.sharing or keeps_cpuset:
+    if scope.started_worker or scope.sharing or keeps_cpuset:
         cores = "all"
     elif may_share and not situation.asks_for_own_cores:
         cores = "shared" if chose_gpus or _shares_when_dealt(situation, layout) else "own"

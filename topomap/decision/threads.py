@@ -39,7 +39,7 @@ def count_variables(
     `sets_places` says that `--omp` gives OpenMP a place for each core, which needs as many threads.
     """
     # vLLM stops choosing a count for its workers if it finds one, so a followed job gets none.
-    if allotment.is_launcher or situation.is_followed:
+    if allotment.may_start_workers or situation.is_followed:
         return {}
     env = situation.env
     process = situation.process
@@ -64,7 +64,7 @@ def command_line_count(situation: Situation, allotment: Allotment, threads: int)
     env = situation.env
     starts_command = situation.process.before_start and not situation.is_followed
     is_wanted = TOPOMAP_THREADS in env.ours or (starts_command and env.may_set(TOPOMAP_THREADS))
-    return {TOPOMAP_THREADS: str(threads)} if is_wanted and not allotment.is_launcher else {}
+    return {TOPOMAP_THREADS: str(threads)} if is_wanted and not allotment.may_start_workers else {}
 
 
 def lowered_counts(situation: Situation, binding: Binding) -> dict[str, str]:

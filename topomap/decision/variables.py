@@ -93,7 +93,9 @@ def replaced(
 
 def switches_left_on(situation: Situation, allotment: Allotment) -> Sequence[str]:
     """Return the switches of the frameworks that may go on binding their own workers."""
-    is_whole_job = allotment.is_launcher and not threads.is_one_of_several(situation, allotment)
+    is_whole_job = allotment.may_start_workers and not threads.is_one_of_several(
+        situation, allotment
+    )
     has_one_gpu = len(allotment.placement.devices) == 1
     if is_whole_job and not has_one_gpu and not situation.is_followed:
         return frameworks.ON_BY_DEFAULT  # Here it is the framework that places the workers.
@@ -162,7 +164,7 @@ def _switches(
     wanted = {name: "0" for name in frameworks.ON_BY_DEFAULT if name not in left_on}
     if TENSORRT_LLM in wanted:
         wanted |= OPEN_MPI_UNBOUND
-    if situation.is_followed or not allotment.is_launcher:
+    if situation.is_followed or not allotment.may_start_workers:
         wanted |= _runtime_variables(situation, placement)
     return {
         name: value
@@ -192,7 +194,7 @@ def _openmp_places(
 ) -> dict[str, str]:
     """Return the variables of `--omp`, if that is given here or was given to an outer `run`."""
     is_asked = situation.options["omp"]
-    is_inherited = renews and not allotment.is_launcher and "OMP_PLACES" in situation.env.ours
+    is_inherited = renews and not allotment.may_start_workers and "OMP_PLACES" in situation.env.ours
     if not is_asked and not is_inherited:
         return {}
     # Threads that are bound to cores which other ranks use too would all start on the same one.

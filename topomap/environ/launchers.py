@@ -287,10 +287,9 @@ def _telling_rank(ranks: Sequence[Rank], env: Env) -> Rank:
     # Each of an outer launcher's ranks may be an inner one's only rank, or be told LOCAL_RANK=0.
     several = [other for other in outer if other.size != 1]
     by_script = launcher.copies_rank and env.keys().isdisjoint(launcher.job_variables)
-    if several and inner.rank == 0:
-        is_constant = by_script and inner.size in (None, several[0].size) and not copied
-        if inner.size == 1 or is_constant:
-            return _telling_rank(outer, env)
+    is_constant = by_script and inner.size is None
+    if several and inner.rank == 0 and (inner.size == 1 or is_constant):
+        return _telling_rank(outer, env)
     return inner
 
 

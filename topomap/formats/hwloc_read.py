@@ -63,6 +63,7 @@ class HwlocHardware:
         self.packages = disjoint(map(self._cpus, packages))
         models = (infos(element).get("CPUModel") for element in (*packages, machine))
         self.cpu_model = next(filter(None, models), None)
+        # A CPU that is in no Core counts as a core of its own.
         singles = (CpuSet([cpu]) for cpu in self.online)
         self.cores = disjoint([*map(self._cpus, self._of("Core")), *singles])
         self.caches = tuple(
@@ -81,7 +82,7 @@ class HwlocHardware:
         self.kernel_names = tuple(self._io.kernel_names)
         self.nics = tuple(self._io.nics)
         self.gpus = self._io.gpus()
-        self.answers = opencl_answers(self.gpus)
+        self.answers = opencl_answers(self.gpus)  # as if a driver had reported the devices
 
     def _of(self, *types: str) -> list[Element]:
         """Return the objects that have any of these types."""

@@ -89,7 +89,7 @@ def _as_finding(change: Change, affected: tuple[Card, ...]) -> Finding:
 
 
 def with_policy(found: Report, ignore: Collection[str], fail_on: Collection[str]) -> Report:
-    """Return a report without the codes in `ignore`, in which information in `fail_on` fails."""
+    """Drop the codes in `ignore`. Turn info in `fail_on` into errors, unless it is harmless."""
     findings, unchecked = found
     results: list[Finding | Unchecked] = []
     for finding in findings:

@@ -19,7 +19,7 @@ class Value:
         """Read the value from a command line, or from TOPOMAP_OPTIONS. Raises ParseError."""
         return text
 
-    def from_keyword(self, value: Any, flag: str) -> object:
+    def from_keyword(self, value: Any, keyword: str) -> object:
         """Return a Python program's value in its plain form. Raises PlanError."""
         return value
 
@@ -31,7 +31,7 @@ class Text(Value):
 class Numbers(Value):
     """The numbers of CPUs or nodes, or selectors that stand for them."""
 
-    def from_keyword(self, value: Any, flag: str) -> object:
+    def from_keyword(self, value: Any, keyword: str) -> object:
         return numbers_or_text(value)
 
 
@@ -66,10 +66,10 @@ class Words(Value):
             return Count().from_text(text)
         raise ParseError(f"{quoted(text)} is not {self.expected}")
 
-    def from_keyword(self, value: Any, flag: str) -> object:
+    def from_keyword(self, value: Any, keyword: str) -> object:
         if self._or_count and isinstance(value, int):
             return value
         word = str(value).strip().lower()
         if word not in self.words:
-            raise PlanError(f"{flag} takes {self.expected}, not {value!r}")
+            raise PlanError(f"{keyword}= takes {self.expected}, not {value!r}")
         return word

@@ -284,7 +284,7 @@ def with_defaults(given: Mapping[str, Any], caller: str, without: Collection[str
         if option.value is None:
             value = bool(value)
         elif value != option.default:
-            value = option.value.from_keyword(value, option.flag)
+            value = option.value.from_keyword(value, keyword)
         options[keyword] = value
     return cast(Options, options)
 

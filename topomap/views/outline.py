@@ -48,7 +48,7 @@ class Branch(NamedTuple):
 
 
 def outline(machine: Machine, everything: bool = False) -> dict[tuple[int, ...], list[Branch]]:
-    """Return the root complexes near each set of nodes. The empty set has those of unknown place.
+    """Return the root complexes by their NUMA nodes. The key `()` has those of unknown place.
 
     With `everything` they hold every bridge and device, and otherwise only the switches that
     branch, the GPUs, the NICs and the drives.

@@ -107,7 +107,7 @@ def _first_fit(situation: Situation) -> Layout:
     local = situation.rank
     selected = situation.near
     if not local:  # The launcher's variables cannot be read.
-        return rules.no_launcher(situation)
+        return rules.without_rank(situation)
     if layout := _may_drive_every_gpu(situation) or rules.left_to_launcher(situation):
         return layout
     if situation.chose_job_gpus:
@@ -131,7 +131,7 @@ def _may_drive_every_gpu(situation: Situation) -> Layout | None:
     if len(gpus) < 2 or situation.near != visible[:1] or is_one_worker:
         return None
     everything = (situation.machine.device("machine"),)
-    return Layout(gpus=gpus, peers=only(everything), is_launcher=True)
+    return Layout(gpus=gpus, peers=only(everything), may_start_workers=True)
 
 
 def _numbered(situation: Situation, placement: Placement) -> Placement:

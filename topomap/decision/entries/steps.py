@@ -52,7 +52,7 @@ def sparing_launchers(
     # A launcher's only rank may start workers too, as under `mpirun -n 1 torchrun`.
     is_lone_rank = situation.rank is not None and situation.rank.size == 1 and not situation.near
     has_gpus_to_spare = is_lone_rank and len(situation.devices) > len(layout.gpus)
-    if layout.is_launcher or has_gpus_to_spare:
+    if layout.may_start_workers or has_gpus_to_spare:
         return lay_out(for_launcher)
     return situation, layout
 

@@ -47,7 +47,7 @@ def _lay_out(machine: Machine, process: Observation, request: Request) -> tuple[
 
 def _first_fit(situation: Situation) -> Layout:
     if not situation.rank:
-        layout = rules.no_launcher(situation)
+        layout = rules.without_rank(situation)
         return layout._replace(shared=layout.shared or _names_foreign_gpu(situation))
     # Threads divide all that their process has, among the GPUs that they use.
     dividing_all = situation

@@ -11,7 +11,7 @@ from topomap.decision.entries.steps import finish, situation_of_process
 from topomap.decision.named import find_named
 from topomap.decision.peers import NewWorkers
 from topomap.decision.request import Binding, Decision, Observation, Request
-from topomap.decision.scope import scope_of_process, still_valid
+from topomap.decision.scope import scope_of_process, valid_enclosures
 from topomap.decision.situation import Situation
 from topomap.decision.variables import ending_following, with_variables
 from topomap.discovery.machine import Machine
@@ -45,9 +45,8 @@ def decide_for_workers(
         binding = with_variables(
             situation, allotment, binding, warnings, adds_switches=process.before_start
         )
-        if (
-            not are_followed
-        ):  # These workers have their cores, so no outer job's hook may move them.
+        # These workers have their cores, so no outer job's hook may move them.
+        if not are_followed:
             binding = ending_following(situation, binding)
         bindings.append(binding)
     decision = finish(situation, allotments[0], bindings, warnings)._replace(starts_workers=True)
@@ -62,7 +61,7 @@ def _situation(machine: Machine, process: Observation, request: Request) -> Situ
     enclosures = env.state.enclosures
     # If this process has pinned itself as rank 0 of as many ranks, the workers are its peers.
     as_rank = None
-    if any(enclosure.gave_rank for enclosure in still_valid(process, enclosures)):
+    if any(enclosure.gave_rank for enclosure in valid_enclosures(process, enclosures)):
         devices = named.devices or machine.catalog.visible
         per_worker = request.options["gpus_per_worker"]
         as_rank = Rank(0, len(assign_gpus(machine, devices, request.size, per_worker)))

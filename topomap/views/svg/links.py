@@ -27,11 +27,11 @@ from topomap.views.text import counted
 _ROW = 17  # The height of a row of the matrix.
 
 
-class _Grade(NamedTuple):
+class _LinkType(NamedTuple):
     """A sort of link. A figure that is not known is 0."""
 
     bandwidth: int  # In MB/s, each way.
-    width: int
+    width: int  # The number of parallel links.
     kind: str
 
     @property
@@ -58,7 +58,7 @@ def links_panel(machine: Machine, room: float) -> list[Block]:
     inner = room - 2 * GAP
     grades = sorted(set(pairs.values()))
     fills = {grade: link_colour(step / len(grades)) for step, grade in enumerate(grades, 1)}
-    linked = {names[row] for pair in pairs for row in pair}
+    linked = {names[number] for pair in pairs for number in pair}
     all_linked_alike = len(grades) == 1 and len(pairs) == math.comb(len(linked), 2)
     if all_linked_alike:
         body = keyed(fills[grades[0]], f"every pair of {gpu_list(linked)}: {grades[0]}", inner)
@@ -72,19 +72,19 @@ def links_panel(machine: Machine, room: float) -> list[Block]:
     return [boxed(stack([heading, body], GAP), NODE, "GPU links")]
 
 
-def _linked_pairs(machine: Machine) -> dict[tuple[int, int], _Grade]:
+def _linked_pairs(machine: Machine) -> dict[tuple[int, int], _LinkType]:
     """Return the link between each two linked GPUs, by their numbers with the lower first."""
     number_of = {gpu.pci: number for number, gpu in enumerate(machine.gpus)}
     pairs = {}
     for link in machine.inventory.peer_links:
         gpus = [number_of[end] for end in link.ends if end in number_of]
         if len(gpus) == 2:
-            pairs[min(gpus), max(gpus)] = _Grade(link.bandwidth or 0, link.width or 0, link.kind)
+            pairs[min(gpus), max(gpus)] = _LinkType(link.bandwidth or 0, link.width or 0, link.kind)
     return pairs
 
 
 def _matrix(
-    names: list[str], pairs: dict[tuple[int, int], _Grade], fills: dict[_Grade, str]
+    names: list[str], pairs: dict[tuple[int, int], _LinkType], fills: dict[_LinkType, str]
 ) -> Block:
     """Return a grid with a row and a column for each GPU, and a coloured square for each link."""
     heads = [name.removeprefix("gpu:") for name in names]
