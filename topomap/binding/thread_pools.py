@@ -44,9 +44,7 @@ class Room(NamedTuple):
 
     cpus: CpuSet
     threads: int  # the size that a pool is lowered to
-    mask_overstates_threads: (
-        bool  # A thread for each CPU would be too many, because of peers or a quota.
-    )
+    mask_overstates_threads: bool  # Peers or a quota make a thread for each CPU too many.
     counts: Mapping[str, int]  # the thread counts that the user has set, by variable
     widest: int  # the most CPUs that the program has had
     is_ours: bool = True  # topomap gave this mask to the running program, rather than finding it.

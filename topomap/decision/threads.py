@@ -47,9 +47,8 @@ def count_variables(
     limits_itself = bool(re.search(_TORCH_LAUNCHERS, " ".join(process.command)))
     names = []
     if env.may_set(OMP_THREADS) and env.may_set(MKL_THREADS) and not limits_itself:
-        if sets_places or (
-            binding.mask_overstates_threads and is_one_of_several(situation, allotment)
-        ):
+        crowds_others = binding.mask_overstates_threads and is_one_of_several(situation, allotment)
+        if sets_places or crowds_others:
             names.append(OMP_THREADS)
         elif binding.mask_overstates_threads or (is_narrowed and not process.is_x86_64):
             # Off x86-64, PyTorch ignores the mask. It obeys this variable even without MKL.
