@@ -29,7 +29,10 @@ class Applier:
     def check(self, machine: Machine) -> None:
         """Raise BindError unless this process can be bound on `machine`."""
         if not machine.is_live:
-            raise BindError("cannot bind to a machine that is not this one")
+            raise BindError(
+                "cannot bind to a machine that is not this one; with a recording, use `topomap "
+                "plan` or --dry-run"
+            )
         if sys.platform != "linux":
             raise BindError(f"binding needs Linux, and this is {sys.platform}")
 

@@ -122,8 +122,8 @@ class Commit:
             if is_another_threads and block._undo.restore_masks and cpus != self.placement.cpus:
                 self.warnings.add(
                     "blocks-overlap",
-                    f"another thread is in a block that pinned the process to CPUs {cpus}, and is "
-                    "moved too; to pin each thread for itself, give thread=True",
+                    "this also moves another thread, whose pinned() block had put the process on "
+                    f"CPUs {cpus}; to give each thread its own cores, pass thread=True",
                 )
                 return
 
@@ -152,8 +152,8 @@ class Commit:
         if places and places != os.environ.get("OMP_PLACES") and openmp_libraries():
             self.warnings.add(
                 "omp-unset",
-                "OpenMP has loaded, and read its variables, so its threads get no cores of their "
-                "own; pin before that, or use `topomap run --omp`",
+                "omp=True comes too late: OpenMP has already loaded, so its threads get no cores "
+                "of their own; pin before the import that loads it, or use `topomap run --omp`",
             )
         self._applier.export(binding.variables)
         self._applier.export(binding.state(self.placement, os.environ, os.getpid()))

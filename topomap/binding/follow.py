@@ -95,10 +95,10 @@ class Follower:
             self.select(kind, 0)
             return None
         if visible:
-            cause = f"its main thread selected none of the {len(visible)} that it sees"
+            cause = f"its main thread selected none of the {len(visible)} GPUs that it sees"
             way_out = f"call torch.{kind}.set_device there, or make only one visible"
         else:
-            cause = "topomap sees none"
+            cause = "topomap sees no GPU"
             way_out = "`topomap doctor` may say why"
         return partial(self._say_unpinned, f"{cause}; {way_out}")
 

@@ -191,7 +191,12 @@ def _fit_process(
         spinning = [file for file in gnu_files if not _park(file, before.cpus, room.cpus)]
     _fit_other_threads(for_other_threads(pools, files), room, has_llvm=bool(llvm_files))
     if spinning:
-        _warn(notices, spinning, room, "a limit on threads or memory leaves no room to park any")
+        _warn(
+            notices,
+            spinning,
+            room,
+            "a limit on threads or memory kept topomap from making its idle threads sleep",
+        )
     elif room.is_tight and files and not has_threadpoolctl() and OMP_THREADS not in room.counts:
         _warn(notices, files, room, "threadpoolctl 3.7 or later is not installed")
 

@@ -21,16 +21,21 @@ from topomap.views.bench import bench_document, bench_text
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("selectors", metavar="SELECTOR", nargs="*", help="default: every GPU")
     parser.add_argument(
-        "--size", metavar="MIB", type=count, default=256, help="of each copy (default 256)"
+        "selectors",
+        metavar="SELECTOR",
+        nargs="*",
+        help="the devices to measure (default: every GPU)",
+    )
+    parser.add_argument(
+        "--size", metavar="MIB", type=count, default=256, help="the size of each copy (default 256)"
     )
     parser.add_argument(
         "--rounds",
         metavar="N",
         type=count,
         default=5,
-        help="processes for each device and node (default 5)",
+        help="how often to measure each device from each node (default 5)",
     )
     add_machine_arguments(parser, why_live_only="bench measures this machine")
 

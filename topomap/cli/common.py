@@ -114,24 +114,40 @@ def add_machine_arguments(parser: Parser, why_live_only: str | None = None) -> N
     parser.set_defaults(why_live_only=why_live_only)
     parser.flag("--json", "print one JSON object")
     add = parser.add_argument_group("the machine").add_argument
-    text = argparse.SUPPRESS if why_live_only else "a recording, folder, XML file, or `example`"
+    text = (
+        argparse.SUPPRESS
+        if why_live_only
+        else (
+            "read a saved machine instead: a recording, a copy of /sys, hwloc's or NCCL's XML, or "
+            "`example`, a server with 8 GPUs"
+        )
+    )
     add("--from", dest="source", metavar="PATH", action=_Source, help=text)
-    add("--locality", metavar="FILE", help="overrides: TOML, or an NCCL topology")
-    add("--allowed-cpus", metavar="CPUS", help="take these as allowed: a list, mask or selector")
+    add(
+        "--locality",
+        metavar="FILE",
+        help="say which CPUs are near each device, where firmware does not: a TOML override "
+        "file, or an NCCL topology",
+    )
+    add(
+        "--allowed-cpus",
+        metavar="CPUS",
+        help="act as if only these CPUs were allowed: a list such as 0-15, a mask or a selector",
+    )
     add(
         "--env",
         metavar="NAME=VALUE",
         type=_variable,
         action="append",
         default=[],
-        help="take this variable as set",
+        help="act as if this environment variable were set",
     )
     add("--no-opencl", action="store_true", help="load no OpenCL driver")
     add(
         "--driver-timeout",
         metavar="SECONDS",
         type=float,
-        help="how long a driver may take (default 10)",
+        help="how long to wait for a GPU driver to answer (default 10)",
     )
 
 

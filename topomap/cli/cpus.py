@@ -2,8 +2,9 @@
 
 A selector is gpu:N, cuda:N, hip:N, ze:N, opencl0d1, a PCI address, a UUID, a
 kernel name such as eth0, or cpu:N, core:N, l3:N, numa:N or package:N. N may be
-a range or "all", and numa:1.core:0 counts within the first. A CPU list or mask
-is one too. From left to right, ~SELECTOR removes and xSELECTOR intersects.
+a range or "all", and numa:1.core:0 is the first core of node 1. A CPU list or
+mask is a selector too. Selectors add up from left to right, but ~SELECTOR
+removes its CPUs, and xSELECTOR keeps only its CPUs.
 
 examples:
   taskset -c "$(topomap cpus cuda:0)" python train.py

@@ -4,7 +4,7 @@ and NICs.
 examples:
   topomap devices
   topomap devices --near numa:1
-  topomap devices --json --from machine.tar.gz --env CUDA_VISIBLE_DEVICES=4,5
+  topomap devices --json --from example --env CUDA_VISIBLE_DEVICES=4,5
 """
 
 import argparse
@@ -71,8 +71,11 @@ def _near_warnings(machine: Machine, near: Sequence[str]) -> Notices:
     _, named = evaluate(machine, near)
     warnings = Notices(selector_warnings(machine, named))
     if unknown := [device.name for device in machine.devices if device.locality == "unknown"]:
-        message = f"left out, since not known to be near: {listing(unknown)}"
+        message = f"some devices are left out, since their locality is unknown: {listing(unknown)}"
         warnings.add("locality-unknown", message)
     if offline := [device.name for device in machine.devices if not device.cpus]:
-        warnings.add("no-near-cpus", f"left out, since near no online CPU: {listing(offline)}")
+        warnings.add(
+            "no-near-cpus",
+            f"some devices are left out, since all their CPUs are offline: {listing(offline)}",
+        )
     return warnings

@@ -21,7 +21,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 
 def add_arguments(parser: Parser) -> None:
-    text = "what --from reads, or a folder of those"
+    text = "a recording or XML file, or a folder of them"
     parser.add_argument("machines", metavar="PATH", nargs="+", help=text)
     parser.flag("--json", "print one JSON object")
 

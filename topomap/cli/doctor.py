@@ -3,7 +3,7 @@
 examples:
   topomap doctor
   topomap doctor --expect good.tar.gz --fail-on pcie-errors --format line
-  topomap doctor --json --from machine.tar.gz
+  topomap doctor --json --from example
 """
 
 import argparse
@@ -27,13 +27,19 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("--expect", metavar="FILE", help=text)
     for flag, text in (
         ("--ignore", "leave these findings out"),
-        ("--fail-on", "fail on these findings, even where they are info"),
+        ("--fail-on", "fail on these findings, even if their severity is only info"),
     ):
         parser.add_argument(
             flag, metavar="CODE,...", type=_codes, action="extend", default=[], help=text
         )
     forms = ("text", "json", "prometheus", "line")
-    parser.choice("--format", forms, "default: text; line gives a drain reason", default="text")
+    parser.choice(
+        "--format",
+        forms,
+        "default: text; line is one line, to give a scheduler as the reason for draining the "
+        "machine",
+        default="text",
+    )
     parser.flag("--verbose", "list every check that a recording has no data for")
     add_machine_arguments(parser)
 

@@ -14,7 +14,9 @@ from topomap.views.info import info_document, info_text, list_platforms
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("selector", metavar="SELECTOR", nargs="?", help="default: every device")
+    parser.add_argument(
+        "selector", metavar="SELECTOR", nargs="?", help="the device to show (default: every device)"
+    )
     parser.flag("--verbose", "add every property that pyopencl can ask for")
     add_machine_arguments(parser)
 

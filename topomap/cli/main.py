@@ -45,7 +45,7 @@ options:
 examples:
   topomap devices
   topomap run --follow -- torchrun --nproc-per-node 8 train.py
-  topomap run --per-gpu -- python train.py
+  topomap run --per-gpu -- ./simulate
   topomap ps"""
 
 

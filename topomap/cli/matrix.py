@@ -3,7 +3,7 @@
 
 examples:
   topomap matrix
-  topomap matrix --json --from node.xml
+  topomap matrix --json --from example
 """
 
 import argparse

@@ -20,10 +20,13 @@ from topomap.views.text import numbers
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("pid", metavar="PID", type=count)
     parser.add_argument(
-        "--near", metavar="SELECTOR,...", action="append", help="default: the GPU that it has open"
+        "--near",
+        metavar="SELECTOR,...",
+        action="append",
+        help="the GPU to move it near, such as cuda:1 (default: the one that it has open)",
     )
     parser.flag("--children", "move its descendants too, and divide its cores among the workers")
-    parser.flag("--migrate", "move its pages too")
+    parser.flag("--migrate", "move its memory too")
     parser.flag("--dry-run", "show what would be done")
     parser.flag("--strict", "exit with 1 if there is a warning")
     add_machine_arguments(parser, why_live_only="pin moves a running process")

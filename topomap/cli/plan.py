@@ -33,7 +33,7 @@ def add_arguments(parser: Parser) -> None:
     formats = ("table", "json", "svg", *exports_of("plan"))
     parser.choice("--format", formats, "default: table", "table")
     without = ["nic", *having(Trait.NEEDS_A_PROCESS)]  # A plan shows NICs unasked.
-    add_plan_arguments(parser, "default: one for each visible GPU", without)
+    add_plan_arguments(parser, "plan for N workers (default: one for each visible GPU)", without)
     add_machine_arguments(parser)
 
 

@@ -30,10 +30,25 @@ class _Report(NamedTuple):
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("pids", metavar="PID", type=count, nargs="*", help="default: all with a GPU")
-    add("--device", metavar="SELECTOR", help="the PIDs' GPU; without PIDs, a filter")
-    add("--sample", metavar="SECONDS", type=seconds, help="watch, and say what slows them")
-    parser.flag("--tree", "take in descendants, and fold data loaders under their rank")
+    add(
+        "pids",
+        metavar="PID",
+        type=count,
+        nargs="*",
+        help="the processes to show (default: all that use a GPU)",
+    )
+    add(
+        "--device",
+        metavar="SELECTOR",
+        help="show only this GPU's processes; with PIDs, take this to be the GPU that they use",
+    )
+    add(
+        "--sample",
+        metavar="SECONDS",
+        type=seconds,
+        help="watch the processes for this long, and say what slows them",
+    )
+    parser.flag("--tree", "include child processes, and group data loaders under their worker")
     parser.flag("--threads", "list each thread's CPUs")
     parser.flag("--check", "exit with 1 if a process is misplaced")
     parser.flag("--strict", "as --check, and also if one cannot be judged")

@@ -5,7 +5,7 @@ from MAC addresses and cgroup paths are replaced.
 
 examples:
   topomap record machine.tar.gz
-  topomap record machine.tar.gz --from copied-folder
+  topomap record example.tar.gz --from example
   ssh node17 topomap record - > node17.tar.gz
 """
 
@@ -20,7 +20,7 @@ from topomap.views.text import counted
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("file", metavar="FILE", help="- for stdout")
+    parser.add_argument("file", metavar="FILE", help="the .tar.gz to write, or - for stdout")
     add_machine_arguments(parser)
 
 
@@ -28,7 +28,9 @@ def main(args: argparse.Namespace) -> int:
     machine = load_machine(args)
     if args.file == "-":
         if args.json or not sys.stdout or sys.stdout.isatty():
-            raise UsageError("- writes an archive to stdout: redirect that, and leave out --json")
+            raise UsageError(
+                "with - as FILE, the archive goes to stdout: redirect that, and leave out --json"
+            )
         sys.stdout.buffer.write(recording(machine))
         warn(machine.warnings)
         return 0

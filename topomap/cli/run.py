@@ -1,14 +1,14 @@
-"""Bind to the cores near a GPU, then run a command.
+"""Run a command on the cores near its GPU.
 
-Under srun, mpirun, PALS or Flux, each rank takes cores of its own. The ranks of
-torchrun, and followed workers, share the cores near their GPU unless you give --slice.
-With --per-gpu or --workers, topomap starts the workers itself.
+Under srun, mpirun, PALS or Flux, each rank gets cores of its own.
+Around torchrun or vLLM, give --follow: without it, `run` pins no rank.
+--per-gpu starts independent workers; it does not replace torchrun.
 
 examples:
   topomap run --near cuda:1 -- python serve.py
-  topomap run --per-gpu -- python train.py
+  topomap run --per-gpu -- ./simulate
   topomap run --follow -- vllm serve MODEL --tensor-parallel-size 8
-  topomap run --pick 4 --wait -- torchrun --nproc-per-node 4 train.py
+  topomap run --pick 4 --follow -- torchrun --nproc-per-node 4 train.py
   mpirun --bind-to none topomap run --nic -- ./solver
 """
 
@@ -60,16 +60,22 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "topomap run [OPTIONS] -- COMMAND..."
     parser.add_argument("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.add_argument(
-        "--near", metavar="SELECTOR,...", action="append", help="default: this rank's GPU"
+        "--near",
+        metavar="SELECTOR,...",
+        action="append",
+        help="the GPU to run near (default: this rank's)",
     )
-    parser.flag("--per-gpu", "start one worker for each visible GPU")
+    parser.flag("--per-gpu", "start a copy of COMMAND for each visible GPU")
     parser.flag(
-        "--follow", "pin each Python process below as it selects a GPU in PyTorch or pyopencl"
+        "--follow",
+        "pin each Python process that COMMAND starts, when it selects a GPU in PyTorch or pyopencl",
     )
     parser.flag("--dry-run", "show what would be done, and run nothing")
-    parser.flag("--verbose", "show what is done, here and in the processes below")
-    parser.flag("--strict", "fail on any warning that is more than advice")
-    gpus = add_plan_arguments(parser, "start N workers")
+    parser.flag("--verbose", "show what is done, here and in the processes that COMMAND starts")
+    parser.flag("--strict", "treat warnings as errors, except those that only give advice")
+    gpus = add_plan_arguments(
+        parser, "start N copies of COMMAND, and divide the GPUs and cores among them"
+    )
     gpus.add_argument("--isolate", action="store_true", help=f"hide the other GPUs; {_ISOLATED}")
     gpus.add_argument(
         "--wait",
@@ -134,9 +140,9 @@ def _check_arguments(args: argparse.Namespace) -> None:
     if args.per_gpu and args.workers:
         raise UsageError("give --per-gpu or --workers, not both")
     if args.json and not args.dry_run:
-        raise UsageError("--json goes with --dry-run")
+        raise UsageError("--json works only with --dry-run")
     if args.wait and not args.pick:
-        raise UsageError("--wait goes with --pick")
+        raise UsageError("--wait works only with --pick")
 
 
 def _entry(follows: bool, starts_workers: bool) -> Entry:

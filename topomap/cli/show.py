@@ -3,7 +3,7 @@
 examples:
   topomap show
   topomap show --format svg > machine.svg
-  topomap show --format gres --from node.xml
+  topomap show --format gres --from example
 """
 
 import argparse

@@ -1,9 +1,10 @@
-r"""Run a command many times, unpinned and pinned in turn, and say whether pinning helps.
+r"""Run a command unpinned and pinned in turn, and say whether pinning helps.
 
-COMMAND is your real line, with `topomap run` or pin() somewhere in it. It must be safe to repeat.
+COMMAND starts your job, and must use `topomap run` or pin(). It must be safe to
+repeat. Each way of running it, such as pinned or unpinned, is called an arm.
 
 examples:
-  topomap trial -- topomap run --per-gpu -- python train.py
+  topomap trial -- topomap run --per-gpu -- ./simulate
   topomap trial --metric 'tokens/s: ([\d.]+)' -- topomap run -- ./train
   topomap trial --try=--no-smt -- topomap run --follow -- python train.py
   topomap trial --try OMP_NUM_THREADS=4 -- topomap run --per-gpu -- ./solver
@@ -22,10 +23,19 @@ def add_arguments(parser: Parser) -> None:
     parser.usage = "topomap trial [OPTIONS] -- COMMAND..."
     add = parser.add_argument
     add("command", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    add("--rounds", metavar="N", type=count, default=6, help="how often each arm runs (default 6)")
-    add("--metric", metavar="REGEX", help="take its last match in the output, and not wall time")
-    parser.flag("--lower-is-better", "the metric is a time, or the like")
-    text = "a further arm: pinned with options (--try=--no-smt), or unpinned with NAME=VALUE"
+    add(
+        "--rounds", metavar="N", type=count, default=6, help="how often to run each arm (default 6)"
+    )
+    add(
+        "--metric",
+        metavar="REGEX",
+        help="compare the number that REGEX last matches in the output, instead of the wall time",
+    )
+    parser.flag("--lower-is-better", "a lower --metric is better, as for a time")
+    text = (
+        "add an arm: pinned with more options (--try=--no-smt), or unpinned with a variable set "
+        "(--try NAME=VALUE)"
+    )
     add("--try", dest="tries", metavar="ARM", action="append", default=[], help=text)
     parser.flag("--json", "print one JSON object")
 

@@ -20,14 +20,17 @@ from topomap.views.text import numbers
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "--timeout", metavar="SECONDS", type=count, help="default: until interrupted"
+        "--timeout",
+        metavar="SECONDS",
+        type=count,
+        help="stop after this long (default: run until interrupted)",
     )
     parser.add_argument(
         "--interval",
         metavar="SECONDS",
         type=count,
         default=5,
-        help="between checks when no event comes (default 5)",
+        help="how often to check if the kernel reports no change (default 5)",
     )
     add_machine_arguments(parser, why_live_only="watch follows this machine")
 

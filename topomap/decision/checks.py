@@ -22,8 +22,8 @@ def device_warnings(machine: Machine, named: Gpus | None) -> Notices:
         if names:
             warnings.add(
                 "accelerators-unplanned",
-                f"only GPUs are planned for, and not {listing(names, 3)}; to place workers near "
-                f"those, list them, as in --devices {','.join(names[:2])}",
+                f"topomap plans only for GPUs by default, and not for {listing(names, 3)}; to "
+                f"place workers near those, list them, as in --devices {','.join(names[:2])}",
             )
     return warnings
 
@@ -61,8 +61,8 @@ def _bound_by_openmp(situation: Situation) -> Iterator[Notice]:
     if situation.process.openmp_shrank:
         yield Notice(
             "openmp-bound",
-            "OpenMP had already bound this thread, and keeps the places that it chose for its own; "
-            "call pin() before OpenMP loads, or use `topomap run`",
+            "OpenMP had already bound this thread, and its other threads stay on the CPUs that "
+            "it chose; call pin() before OpenMP loads, or use `topomap run`",
         )
     local = situation.rank
     cpus = situation.scope.cpus
@@ -112,8 +112,9 @@ def _rank_unreliable(situation: Situation) -> Iterator[Notice]:
     if launcher and (name := launcher.imitator(situation.process.env)):
         yield Notice(
             "rank-unreliable",
-            f"this looks like a rank of {name}, whose number need not be its GPU's, and whose "
-            "rank 0 starts without one; use topomap.follow(), or `topomap run --follow`",
+            f"this looks like a rank of {name}, so it may be pinned near the wrong GPU: a rank's "
+            "number there need not be its GPU's, and rank 0 is not told its number; use "
+            "topomap.follow(), or `topomap run --follow`",
         )
 
 
@@ -125,7 +126,10 @@ def _shared_gpu_beside_idle_one(situation: Situation) -> Iterator[Notice]:
     chosen = by_masks(situation)
     if local.size is None and needs_size(situation.options) and not chosen:
         message = f"{local.launcher.name} does not say how many ranks are on this machine"
-        yield Notice("size-unknown", f"{message}, so --map and auto take there to be one a GPU")
+        yield Notice(
+            "size-unknown",
+            f"{message}, so --map and --gpus-per-worker auto assume one rank for each GPU",
+        )
     if len(chosen) != local.size:  # Judge only if every rank's GPUs are known.
         return
     own = chosen[local.rank]
@@ -163,6 +167,7 @@ def check_remote(
         cpus = CpuSet().union(*(worker.cpus for worker in far))
         yield Notice(
             "remote",
-            f"too few of the allowed CPUs ({scope.cpus}) are free near {names}, so far ones "
-            f"are used (CPUs {cpus}); `topomap devices` shows which to ask for",
+            f"too few of the allowed CPUs ({scope.cpus}) are free near {names}, so far ones are "
+            f"used (CPUs {cpus}); `topomap devices` shows which CPUs to ask your scheduler or "
+            "container for",
         )

@@ -30,7 +30,7 @@ def _openmp_conflicts(
     users: Mapping[str, str], masks: Sequence[CpuSet], sets_places: bool
 ) -> Iterator[Notice]:
     if "norespect" in users.get("KMP_AFFINITY", "").lower():
-        effect = "has OpenMP ignore the worker's mask"
+        effect = "makes OpenMP ignore the worker's mask"
         yield _conflict(users, "KMP_AFFINITY", effect, "leave out norespect")
     for name in ("KMP_AFFINITY", "GOMP_CPU_AFFINITY"):
         if sets_places and users.get(name):
@@ -46,11 +46,16 @@ def _openmp_conflicts(
 
 def _rebinding_conflicts(users: Mapping[str, str], left_on: Collection[str]) -> Iterator[Notice]:
     if users.get("POCL_AFFINITY", "").startswith("1"):
-        effect = "has PoCL bind its threads from CPU 0 up, whatever the mask"
+        effect = "makes PoCL bind its threads from CPU 0 up, whatever the mask"
         yield _conflict(users, "POCL_AFFINITY", effect)
     for switch in SWITCHES:
         if is_switched_on(users, switch) and switch not in left_on:
-            yield _conflict(users, switch, "has a framework bind its workers anew", "set it to 0")
+            yield _conflict(
+                users,
+                switch,
+                "makes the framework pin its workers again, which undoes topomap's pinning",
+                "set it to 0",
+            )
 
 
 def _count_conflicts(users: Mapping[str, str], bindings: Sequence[Binding]) -> Iterator[Notice]:

@@ -72,7 +72,7 @@ def with_site_defaults(
             result = attempt(_filled(machine, first_found, request, met | {keyword: default}))
             met[keyword] = default
         except _UNMET as error:
-            notices.add("variable-ignored", f"{default.text}, of {VARIABLE}, is ignored: {error}")
+            notices.add("variable-ignored", f"{default.text} in {VARIABLE} is ignored: {error}")
     return result
 
 

@@ -66,9 +66,14 @@ def _showing_only(machine: Machine, devices: Gpus) -> Isolation | None:
 
 def _failure(machine: Machine, devices: Gpus, names: Sequence[str] = ()) -> str:
     """Return the message for devices from which the others cannot be hidden."""
-    has_runtime = _slots(machine, devices)
-    cause = "an index would be a guess" if has_runtime else "no one runtime offers that here"
-    return f"cannot isolate {listing(names or [device.name for device in devices], 3)}: {cause}"
+    listed = listing(names or [device.name for device in devices], 3)
+    if _slots(machine, devices):
+        cause = "topomap cannot tell how the GPU runtime numbers them"
+        way_out = "set CUDA_VISIBLE_DEVICES or your runtime's equivalent yourself"
+    else:
+        cause = f"no single GPU runtime (CUDA, HIP or Level Zero) offers {listed}"
+        way_out = "choose GPUs that have cuda:N, hip:N or ze:N names in `topomap devices`"
+    return f"cannot hide the GPUs other than {listed}: {cause}; {way_out}"
 
 
 def _slots(machine: Machine, devices: Gpus) -> list[Slot]:

@@ -105,7 +105,10 @@ def size_unknown(situation: Situation) -> Layout | None:
     if local.rank < len(deal) and any(deal):
         return None
     if not local.launcher and not situation.scope.share:
-        raise PlanError(f"rank {local.rank} needs a size: there are not that many GPUs")
+        raise PlanError(
+            f"rank {local.rank} needs a size, since there are more ranks than GPUs; pass size=, "
+            "the number of workers on this machine"
+        )
     per_rank = gpus_per_rank(situation)
     if per_rank == "auto":
         gpus = deal[local.rank % len(deal)]

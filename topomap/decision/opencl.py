@@ -29,7 +29,11 @@ def context_variable(
     candidates = _by_preference(situation, platforms)
     platform = next((one for one in candidates if set(devices) <= set(one.devices)), None)
     if not platform:
-        notices.add("opencl-unset", f"{PYOPENCL_CTX} is not set: no one platform offers {names}")
+        notices.add(
+            "opencl-unset",
+            f"{PYOPENCL_CTX} is not set: no single OpenCL platform offers {names}; `topomap info` "
+            "shows what each offers",
+        )
         return {}
 
     name = max(platform.name.split(":"), key=len).strip()  # A colon would end the name.
@@ -53,13 +57,13 @@ def context_variable(
 
     env = situation.env
     if "PYOPENCL_TEST" in env.variables:
-        effect = f"has pyopencl ignore {PYOPENCL_CTX}, and so the worker's device"
+        effect = f"makes pyopencl ignore {PYOPENCL_CTX}, which names the worker's device"
         notices.add("variable-conflict", f"PYOPENCL_TEST {effect}; unset it")
     if env.may_set(PYOPENCL_CTX):
         return {PYOPENCL_CTX: f"{name}:{','.join(map(str, positions))}"}
     users = env.variables[PYOPENCL_CTX]
     if _opened_by(users, platforms) != (list(platform.devices), positions):
-        effect = f"has pyopencl open another device than the worker's {names}"
+        effect = f"makes pyopencl open another device than the worker's {names}"
         notices.add("variable-conflict", f"{PYOPENCL_CTX}={quoted(users)} {effect}; unset it")
     return {}
 

@@ -52,7 +52,9 @@ def _stated_rank(env: Mapping[str, str], request: Request, share: Enclosure | No
     if local and local.rank < request.size:
         return local._replace(size=request.size)
     if local or (request.size > 1 and not outer_launchers):
-        raise PlanError(f"a size of {request.size} needs a rank below it; give rank=")
+        raise PlanError(
+            f"a size of {request.size} needs a rank from 0 to {request.size - 1}; give rank="
+        )
     return None
 
 

@@ -202,7 +202,7 @@ def _openmp_places(
         if is_asked:
             way_out = "leave the choice of GPUs to topomap"
             if situation.own_gpus:
-                way_out = "have the launcher deal the GPUs in order"
+                way_out = "have the launcher assign the GPUs in rank order"
             message = "--omp binds no threads, since other ranks may have the same cores"
             warnings.add("omp-unset", f"{message}; {way_out}, or start fewer ranks")
         return {}

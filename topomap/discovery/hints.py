@@ -64,7 +64,10 @@ class Hints:
         hardware = self._source.hardware
         entries, priority = read_overrides(path, data)
         if priority and priority.isdisjoint(hardware.online):
-            notices.add("override-missing", f"{path} names CPUs {priority}, not on this machine")
+            notices.add(
+                "override-missing",
+                f"{path} names CPUs {priority}, which this machine does not have",
+            )
         cpus = apply_overrides(path, entries, self._make_finder(), hardware, notices)
         switches = {
             PciAddress(entry.selector): entry.switches for entry in entries if entry.switches

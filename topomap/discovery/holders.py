@@ -72,8 +72,11 @@ def computing(machine: Topology, notices: Notices) -> dict[PciAddress, GpuHolder
     causes = Notices()
     users = vendor.users(causes) if vendor else None
     if users is None:
-        cause = next((notice.message for notice in causes), "their driver does not say")
-        notices.add("busy-unknown", f"unclaimed GPUs count as free, but may be in use: {cause}")
+        cause = next((notice.message for notice in causes), "the GPUs' driver does not say")
+        notices.add(
+            "busy-unknown",
+            f"--pick may choose a GPU that is in use, since it cannot see which are: {cause}",
+        )
         return {}
     # In a container the pids may be the host's, and so name the wrong processes.
     return {

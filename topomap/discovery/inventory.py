@@ -70,7 +70,10 @@ class Inventory:
         self._withheld = frozenset[Slot]().union(*(vendor.withheld for vendor in self.vendors))
         for address in on_bus:
             if hardware.pci_device(address).vendor_id is None and address not in self.owners:
-                files.notices.add("missing-attribute", f"{address} may be a GPU, but has no vendor")
+                files.notices.add(
+                    "missing-attribute",
+                    f"{address} may be a GPU, but its PCI vendor id cannot be read",
+                )
         self.opencl_warnings = Notices()
 
     @cached_property

@@ -72,7 +72,10 @@ def _seconds(value: str | float) -> float:
             return float(value)
     except ValueError:
         pass
-    raise ParseError(f"the driver timeout {quoted(str(value))} is not 0 to 86400 seconds")
+    raise ParseError(
+        f"the driver timeout {quoted(str(value))} is not a number of seconds above 0 and up to "
+        "86400"
+    )
 
 
 def with_opencl(machine: Machine, platforms: object) -> Machine:

@@ -56,7 +56,10 @@ def apply_overrides(
             if not cpus <= device.cpus:
                 contradicted.append(f"{device.pci} (CPUs {cpus}, not {device.cpus})")
     if missing:
-        notices.add("override-missing", f"{path} names {listing(missing, 4)}, not on this machine")
+        notices.add(
+            "override-missing",
+            f"{path} names {listing(missing, 4)}, which this machine does not have",
+        )
     if contradicted:
         notices.add("override-conflict", f"{path} contradicts sysfs on {listing(contradicted, 2)}")
     return by_root | placed
@@ -77,5 +80,5 @@ def _cpus(override: Override, hardware: Hardware, path: str, notices: Notices) -
         return of_nodes
     if not stated and (override.cpus or len(nodes) < len(override.nodes)):
         what = f"CPUs {override.cpus}" if override.cpus else f"node {ids}"
-        notices.add("override-missing", f"{path} names {what}, not on this machine")
+        notices.add("override-missing", f"{path} names {what}, which this machine does not have")
     return stated or of_nodes

@@ -329,7 +329,8 @@ def _rank_of(launcher: Launcher, env: Env) -> Rank:
     rank = _number(env, launcher.rank_variable)
     if size is not None and rank >= size:
         raise ParseError(
-            f"{launcher.rank_variable}={rank}, but {launcher.name} started {size} here"
+            f"{launcher.rank_variable}={rank}, but {launcher.name} started only {size} rank(s) on "
+            "this machine"
         )
     return Rank(rank, size, launcher)
 

@@ -25,9 +25,14 @@ def pals_option(plan: Plan, memory: str | None, notices: Notices) -> str:
 
 def _warn_that_only_cpus_fit(plan: Plan, memory: str | None, notices: Notices) -> None:
     if memory:
-        notices.add("left-out", "this format holds only CPUs; for a memory policy, use `run`")
+        notices.add(
+            "left-out", "this format holds only CPUs; for a memory policy, use `topomap run`"
+        )
     if any(plan.env):
-        message = "this format holds only CPUs; export OMP_PLACES=cores and OMP_PROC_BIND=spread"
+        message = (
+            "this format holds only CPUs; for --omp, export OMP_PLACES=cores and "
+            "OMP_PROC_BIND=spread"
+        )
         notices.add("left-out", message)
 
 

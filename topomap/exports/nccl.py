@@ -42,7 +42,10 @@ def _draw_what_fits(machine: Machine, wanted: list[PciDevice], notices: Notices)
         dropped = 1 + excess // 16  # Drop several devices at once while there are far too many.
         kept = kept[: len(kept) - dropped]
     if left_out := [str(device.address) for device in wanted[len(kept) :]]:
-        notices.add("left-out", f"{listing(left_out, 3)} are left out, since NCCL has no room")
+        notices.add(
+            "left-out",
+            f"{listing(left_out, 3)} are left out, since NCCL cannot read a larger topology file",
+        )
     return system
 
 

@@ -70,7 +70,10 @@ def _check_unpacked_size(data: bytes, name: str) -> None:
 
 
 def _too_large(name: str) -> str:
-    return f"{name} unpacks past the limit of {UNPACKED_LIMIT >> 20} MiB, or of 1,000 to 1"
+    return (
+        f"{name} unpacks past the limit of {UNPACKED_LIMIT >> 20} MiB, or to more than 1,000 "
+        "times its size"
+    )
 
 
 def _stream(data: bytes) -> Any:

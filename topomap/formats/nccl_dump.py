@@ -40,7 +40,7 @@ def read_dump(root: Element, notices: Notices) -> "DumpHardware":
         "an NCCL dump has only its job's devices, and no cores or caches: a CPU counts as a core",
     )
     if not any(cpu.get("affinity") for cpu in root.findall("cpu")):  # NCCL saw no NUMA node
-        notices.add("partial-dump", "this one names no CPU, so CPU 0 stands for them all")
+        notices.add("partial-dump", "this NCCL dump names no CPU, so CPU 0 stands for them all")
     try:
         if not _is_in_rank_order(root):
             cause = "a dump's `dev` is NVML's or rocm-smi's index, and its ranks differ"

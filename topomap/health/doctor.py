@@ -56,8 +56,8 @@ def _locality(machine: Machine) -> Iterator[Finding]:
             code="locality-hidden",
             severity="warning",
             evidence=f"there are {nodes} NUMA nodes, but firmware gives none for {listed(cards)}",
-            fix="give your cloud's NCCL topology file, or what `topomap bench` suggests, "
-            "to --locality",
+            fix="pass --locality a file that says where they are: your cloud's NCCL topology, or "
+            "the override that `topomap bench` suggests",
             cards=cards,
         )
 
@@ -138,7 +138,8 @@ def _node_of(machine: Machine, gpu: Device, card: Card) -> Iterator[Finding]:
             code="node-without-memory",
             severity="warning",
             evidence=f"{card} is on NUMA node {nodes[0].id}, which has no memory",
-            fix="fit memory to that node's channels, or choose fewer nodes a socket in firmware",
+            fix="install memory in that node's slots, or set fewer NUMA nodes per socket in "
+            "firmware",
             cards=(card,),
         )
     home = gpu.cpus.union(*(node.cpus for node in nodes))

@@ -67,7 +67,7 @@ def _broken(machine: Machine) -> Iterator[Finding]:
     evidence = str(drivers.why_no_opencl)
     fix = "find the driver with clinfo, then repair it or remove its .icd file"
     if files := [printable(fault["file"]) for fault in drivers.icd_faults if fault["crashed"]]:
-        evidence += f"; the driver of {listing(files)} does so on its own"
+        evidence += f"; the driver of {listing(files)} also crashes when it is loaded alone"
         fix = "reinstall that driver, or remove what registers it"
     yield Finding(code="opencl-broken", severity="error", evidence=evidence, fix=fix)
 

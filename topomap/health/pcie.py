@@ -105,7 +105,9 @@ class _Paths:
             for nic in self._network.of_gpu(gpu.address)
             for address in nic.addresses
         ]
-        self._why_unchecked = "not shown here" if machine.is_live else NOT_RECORDED
+        self._why_unchecked = (
+            "this machine's /sys does not show it" if machine.is_live else NOT_RECORDED
+        )
         self._routes: list[Route] = [(gpu,) for gpu in self.gpus]
         if not self._is_vm:  # A VM makes up the figures of a NIC's link.
             self._routes += [(gpu, card) for gpu, _, card in self._nics]
@@ -157,9 +159,14 @@ class _Paths:
         unread += [gpu for gpu in self.gpus if not bus.hops(gpu.address)[0].upper]
         if unread:
             names = listed(dict.fromkeys(unread), 3)
-            yield Unchecked("link-narrow", f"an end is asleep or gives no width, for {names}")
+            yield Unchecked(
+                "link-narrow", f"one end of the link is asleep or reports no width, for {names}"
+            )
         if resting := [card for hop, card in card_below.items() if hop.is_resting]:
-            reason = f"{listed(resting, 3)} may have dropped lanes to save power; look under load"
+            reason = (
+                f"{listed(resting, 3)} may have dropped lanes to save power; check again while a "
+                "job is running"
+            )
             yield Unchecked("link-narrow", reason)
 
     def _check_width(self, hop: Hop, name: str, routes: list[Route]) -> Iterator[Finding]:
@@ -313,12 +320,17 @@ class _Paths:
             yield _finding(
                 code="acs-redirect",
                 severity="info",
-                what=f"ACS on {names} sends peer traffic through the root",
+                what=f"ACS on {names} sends traffic between devices the long way, through the "
+                "processor",
                 routes=(route for port in ports for route in crossing[port]),
                 fix="unless the machine runs VMs, turn ACS off in firmware, or with setpci",
             )
         if None in controls.values():
-            reason = "it takes root, and ports that are awake" if machine.is_live else NOT_RECORDED
+            reason = (
+                "it needs root, and PCIe ports that are not asleep"
+                if machine.is_live
+                else NOT_RECORDED
+            )
             yield Unchecked("acs-redirect", reason)
 
     def _check_iommu(self, peers: list[tuple[Card, Card]]) -> Iterator[Finding | Unchecked]:
@@ -330,7 +342,8 @@ class _Paths:
             yield _finding(
                 code="iommu-translated",
                 severity="info",
-                what="the IOMMU translates addresses, which sends peer traffic through the root",
+                what="the IOMMU translates addresses, which sends traffic between devices the "
+                "long way, through the processor",
                 routes=affected,
                 fix="boot with iommu.passthrough=1, unless the machine's maker advises against it",
             )

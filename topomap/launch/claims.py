@@ -37,7 +37,7 @@ def claimed(
             except TooFewFree as error:
                 _check_not_ours(machine, options, busy | claims(machine))
                 if (left := deadline - time.monotonic()) <= 0:
-                    advice = f"gave up after {wait:g} s" if wait else "--wait would wait"
+                    advice = f"gave up after {wait:g} s" if wait else "add --wait to wait for them"
                     raise TooFewFree(f"{error} ({advice})") from None
                 if told != str(error):
                     told = str(error)

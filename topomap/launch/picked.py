@@ -59,7 +59,9 @@ def picked_job(
 def _check_request(machine: Machine, request: Request) -> None:
     """Raise PlanError if `--pick` cannot be used here at all."""
     if request.near:
-        raise PlanError("--pick chooses the GPUs, so it cannot take --near; --devices narrows it")
+        raise PlanError(
+            "--pick chooses the GPUs, so it cannot take --near; to limit its choice, use --devices"
+        )
     local = read_rank(machine.env)
     if local and local.launcher and local.size != 1:
         raise PlanError(
@@ -98,13 +100,17 @@ def claim(
     wait = plain(wait)
     if not isinstance(wait, int | float) or not wait >= 0 or count is None:
         raise PlanError(
-            f"claim takes a count, and True or seconds for wait, not {count!r} and {wait!r}"
+            f"claim() takes a number of GPUs, and wait=True or a number of seconds, not {count!r} "
+            f"and wait={wait!r}"
         )
     machine, notices = load_for_binding()
     applying.APPLIER.check(machine)
     if opened := _open_gpus(machine):
         message = f"this process has opened {listing(opened, 2)}, so its GPU runtime has started"
-        notices.add("not-isolated", f"{message} and will not see the claim; claim first")
+        notices.add(
+            "not-isolated",
+            f"{message} and will not see the claim; claim first, before anything uses a GPU",
+        )
     decide = partial(prepare, entry=decide_for_process, notices=notices, strict=strict)
     seconds = math.inf if wait is True else wait
     with (
@@ -132,7 +138,10 @@ def _only_claim() -> Iterator[None]:
     """Raise PlanError if this process is already inside a claim."""
     token = object()
     if _CLAIMS.setdefault(os.getpid(), token) is not token:
-        raise PlanError("this process has a claim open, and one mask and one set of visible GPUs")
+        raise PlanError(
+            "this process has a claim open, and can hold only one at a time; claim all the GPUs "
+            "at once, or make each claim in a process of its own"
+        )
     try:
         yield
     finally:

@@ -81,7 +81,10 @@ class Network:
         yield from self._slow_nic_warnings()
         if doubtful := [nic.name for nic in self.in_use if nic in fabric.doubtful]:
             message = f"a GPU has no usable NIC on its switch, and gets {listing(doubtful, 3)}"
-            yield Notice("nic-fallback", f"{message}, perhaps of another network; see --nics")
+            yield Notice(
+                "nic-fallback",
+                f"{message}, which may be on another network; choose the NICs with --nics",
+            )
         gpus = {gpu for placement in placements for gpu in placement.pci}
         yield from self._shared_rail_warnings(gpus)
         yield from self._lost_fabric_warnings()
@@ -96,12 +99,18 @@ class Network:
         slow = [f"{nic.name} ({nic.rate:g})" for nic in self.in_use if nic.rate and nic.rate < best]
         if slow:
             message = f"the rail of {listing(slow, 3)} is slower than the others' {best:g} Gb/s"
-            yield Notice("nic-slow", f"{message}, and may hold the job back; see --nics")
+            yield Notice(
+                "nic-slow", f"{message}, and may hold the job back; to leave it out, use --nics"
+            )
         for nic in self.fabric.every:
             cause = self.fabric.causes.get(nic)
             if cause in (OTHER_NETWORK, NO_ADDRESS) and (nic.rate or 0) > 2 * best:
                 message = f"{nic.name} has {nic.rate:g} Gb/s and the chosen NICs {best:g}"
-                yield Notice("nic-slow", f"{message}, but it is {cause}; see --nics")
+                yield Notice(
+                    "nic-slow",
+                    f"{message}, but it is not used, since it is {cause}; to use it, name it in "
+                    "--nics",
+                )
                 break
 
     def _lost_fabric_warnings(self) -> Iterator[Notice]:
@@ -129,8 +138,8 @@ class Network:
             is_given_a_rail = any(self._switch_mates(nic) for nic in given)
             shared = [nic.name for nic in given if gpus_on[nic.name] > 1 or nic not in own]
             if lacks_own_rail and is_given_a_rail and shared:
-                cause = listing(lost, 2) if lost else "its switch has none"
-                message = f"the GPU at {gpu} shares {shared[0]} with another, since {cause}"
+                cause = listing(lost, 2) if lost else "its own PCIe switch has no NIC"
+                message = f"the GPU at {gpu} shares {shared[0]} with another GPU, since {cause}"
                 yield Notice("nic-fallback", message)
 
     def _find_choice_for_devices(self, devices: tuple[PciAddress, ...]) -> Choice:

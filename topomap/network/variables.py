@@ -45,7 +45,7 @@ class NicVariables:
     def _why_no_nic(self) -> str:
         causes = self._fabric.causes
         if self._fabric.nics or not causes:
-            return "none has a name here"
+            return "no NIC has an interface name here, as can happen in a container"
         phrases = dict.fromkeys(f"{nic.name} is {cause}" for nic, cause in causes.items())
         return listing(list(phrases), 3)
 
@@ -111,7 +111,7 @@ class NicVariables:
             if name in self._for_node:
                 if left_out := self._left_out_by(UCX.variable, library):
                     message = f"{UCX.variable} keeps {listing(left_out, 3)} out of {name} too"
-                    yield Notice("nic-slow", f"{message}; set that yourself to use more")
+                    yield Notice("nic-slow", f"{message}; set {name} yourself to use more NICs")
             elif left_out := self._left_out_by("--nics", library):
                 unwanted = listing(left_out, 3)
                 message = f"{name} is not set from --nics, so {unwanted} may still be used"
@@ -132,10 +132,15 @@ class NicVariables:
 def _misread(variable: str, value: str | None) -> Iterator[Notice]:
     """Yield a warning if NCCL misreads a line of its file. `value` is what NCCL reads there."""
     if value is None:
-        message = f"NCCL skips {variable} in its file: take out the spaces or byte-order mark"
+        message = (
+            f"NCCL skips {variable} in its configuration file: take out the spaces or byte-order "
+            "mark"
+        )
         yield Notice("entry-skipped", message)
         return
     names = (entry.partition(":")[0] for entry in value.split(","))
     if odd := [quoted(name) for name in names if re.search(r"""[\s"']""", name)]:
-        message = f"NCCL will not match {listing(odd, 3)} of {variable} in its file"
-        yield Notice("entry-skipped", f"{message}: it keeps spaces, quotes and, before 2.30, a CR")
+        message = f"NCCL will not match {listing(odd, 3)} of {variable} in its configuration file"
+        yield Notice(
+            "entry-skipped", f"{message}: take out any spaces, quotes and Windows line endings"
+        )

@@ -75,7 +75,7 @@ def gpu_groups(
     check_count("GPUs per worker", per_worker)
     available = max(len(devices), 1)
     if per_worker > available:
-        raise PlanError(f"a worker cannot have {per_worker} GPUs: {len(devices)} may be used")
+        raise PlanError(f"a worker cannot have {per_worker} GPUs: only {len(devices)} may be used")
     starts = range(0, available - per_worker + 1, per_worker)
     return [devices[start : start + per_worker] for start in starts]
 

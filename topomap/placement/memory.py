@@ -168,7 +168,10 @@ def _fastest(machine: Machine, cpus: CpuSet, notices: Notices) -> list[int]:
         return hbm
     if unknown := [node.id for node in others if not _is_comparable(node, usual)]:
         message = f"firmware does not say whether node {CpuSet(unknown)} is faster"
-        notices.add("memory-speed-unknown", f"{message}, so it is not used; name it if it is")
+        notices.add(
+            "memory-speed-unknown",
+            f"{message}, so it is not used; to use it, name it in --memory-nodes",
+        )
     best = max((node.bandwidth or 0 for node in usual), default=0)
     faster = [node for node in others if node.id not in unknown and (node.bandwidth or 0) > best]
     most = max((node.bandwidth or 0 for node in faster), default=0)

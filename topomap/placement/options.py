@@ -48,7 +48,7 @@ class Options(TypedDict, total=False):
         Selector | Sequence[Selector] | None,
         Option(
             flag="--devices",
-            help="default: the visible GPUs",
+            help="the GPUs to use, such as cuda:0,cuda:1 (default: all that are visible)",
             value=Text("SELECTOR,..."),
             traits=(Trait.NO_SITE_DEFAULT,),
             section=GPU_SECTION,
@@ -58,7 +58,8 @@ class Options(TypedDict, total=False):
         int | None,
         Option(
             flag="--pick",
-            help="use the N best-linked free GPUs; `run` claims them",
+            help="choose the N free GPUs that are best linked; `run` keeps other --pick jobs off "
+            "them",
             value=Count(),
             traits=(Trait.NO_SITE_DEFAULT,),
             section=GPU_SECTION,
@@ -68,8 +69,8 @@ class Options(TypedDict, total=False):
         Literal["cyclic", "block", "closest"],
         Option(
             flag="--map",
-            help="GPUs go to ranks in turn (the default), in blocks, or by the cores that the "
-            "launcher gave",
+            help="give GPUs to ranks in turn (cyclic, the default), to consecutive ranks "
+            "(block), or by the cores that the launcher bound each rank to (closest)",
             value=Words("cyclic", "block", "closest"),
             default="cyclic",
             traits=(Trait.NO_SITE_DEFAULT,),
@@ -80,7 +81,7 @@ class Options(TypedDict, total=False):
         int | Literal["auto"],
         Option(
             flag="--gpus-per-worker",
-            help="default 1; auto divides them all",
+            help="give each worker N GPUs (default 1); auto divides all the GPUs among the workers",
             value=Words("auto", or_count=True),
             default=1,
             traits=(Trait.PER_WORKER, Trait.NO_SITE_DEFAULT),
@@ -91,7 +92,7 @@ class Options(TypedDict, total=False):
         int | None,
         Option(
             flag="--cores-per-worker",
-            help="default: an even share",
+            help="give each worker N cores (default: an even share)",
             value=Count(),
             traits=(
                 Trait.PER_WORKER,
@@ -126,7 +127,7 @@ class Options(TypedDict, total=False):
         Literal["package"] | None,
         Option(
             flag="--widen",
-            help="also divide each package's idle cores",
+            help="also give out the cores of a GPU's package (socket) that are near no GPU",
             value=Words("package"),
             traits=(Trait.JOB_AND_WORKER,),
         ),
@@ -135,7 +136,8 @@ class Options(TypedDict, total=False):
         NumbersOrSelectors | None,
         Option(
             flag="--reserve",
-            help="leave these CPUs free, or N cores of each l3, numa or package",
+            help="leave some CPUs unused: a list such as 0-3, or N cores of each l3, numa or "
+            "package, as in 1/l3",
             value=Numbers("CPUS|N/LEVEL"),
             traits=(Trait.ASKS_FOR_BINDING, Trait.MAY_GIVE_FAR_CORES),
         ),
@@ -162,7 +164,8 @@ class Options(TypedDict, total=False):
         bool,
         Option(
             flag="--slice",
-            help="take only the share that a GPU has if all are in use",
+            help="take only this GPU's part of the cores near it, and leave the rest to jobs on "
+            "the other GPUs",
             default=False,
             traits=(Trait.ASKS_FOR_OWN_CORES, Trait.JOB_AND_WORKER),
         ),
@@ -171,7 +174,7 @@ class Options(TypedDict, total=False):
         bool,
         Option(
             flag="--use-isolcpus",
-            help="use isolated CPUs too",
+            help="also use the CPUs that the kernel's isolcpus= sets aside",
             default=False,
             traits=(Trait.ASKS_FOR_BINDING,),
         ),
@@ -180,7 +183,8 @@ class Options(TypedDict, total=False):
         bool,
         Option(
             flag="--rebind",
-            help="plan from the cgroup's CPUs, not the launcher's",
+            help="ignore the launcher's binding, and choose among all the CPUs that the job's "
+            "cgroup allows",
             default=False,
             traits=(Trait.NEEDS_A_PROCESS,),
         ),
@@ -189,7 +193,8 @@ class Options(TypedDict, total=False):
         NumbersOrSelectors | None,
         Option(
             flag="--memory-nodes",
-            help="the nodes for --memory, such as numa:8; fast is the best near each worker",
+            help="the NUMA nodes to take memory from, such as numa:8; fast means the fastest "
+            "memory near each worker",
             value=Numbers("SELECTOR|fast"),
             traits=(Trait.PER_WORKER,),
             section=_OTHER_SECTION,
@@ -199,7 +204,8 @@ class Options(TypedDict, total=False):
         Policy | None,
         Option(
             flag="--memory",
-            help="a memory policy (default: none, so pages follow the CPUs)",
+            help="set a NUMA memory policy (default: none, so memory comes from the node that a "
+            "worker runs on)",
             value=Words(*get_args(Policy)),
             traits=(Trait.PER_WORKER,),
             section=_OTHER_SECTION,
@@ -232,7 +238,8 @@ class Options(TypedDict, total=False):
         str | Sequence[str] | None,
         Option(
             flag="--nics",
-            help="choose among these (^: others); `run` exports them",
+            help="as --nic, but choose only among these NICs, as in 'mlx5_*'; ^eth0 means all "
+            "but eth0",
             value=Text("PATTERN,..."),
             traits=(Trait.JOB_AND_WORKER,),
             section=_OTHER_SECTION,

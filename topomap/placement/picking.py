@@ -33,7 +33,7 @@ def pick(machine: Machine, options: Options, holders: Holders) -> Picked:
     addresses = {device.pci for device in offered}
     gpus = {gpu.pci: gpu for gpu in machine.gpus if gpu.pci and gpu.pci in addresses}
     if len(gpus) < count:
-        message = f"cannot pick {count} GPU(s): {len(gpus)} may be used"
+        message = f"cannot pick {count} GPU(s): only {len(gpus)} may be used"
         if options["devices"] is not None:
             message += " of those that --devices names"
         raise PlanError(message)

@@ -38,7 +38,10 @@ def explained(
         if cpus:
             cause = f"nothing in a package where none of CPUs {cpus} may be used"
         else:
-            cause = "nothing: topomap knows of none here; an override file can name them"
+            cause = (
+                "nothing: topomap knows of no priority cores on this machine; an override file "
+                "can name them"
+            )
         notices.add("no-priority-cores", f"--priority-cores changes {cause}")
     result = []
     for worker in placements:

@@ -70,7 +70,10 @@ def reserved_cpus(
     """Return the CPUs that `--reserve` names. A count, as in `1/l3`, is taken from `allowed`."""
     given = options["reserve"]
     if isinstance(given, int):
-        raise PlanError(f"reserve={given} is ambiguous: write '{given}' or '{given}/l3'")
+        raise PlanError(
+            f"reserve={given} is ambiguous: write '{given}' for CPU {given}, or '{given}/l3' for "
+            "that many cores of each L3"
+        )
     match = re.fullmatch(r"\s*(\d{1,6})\s*/\s*(\w+)\s*", str(given).lower())
     if not match:
         return cpu_set(machine, given or ())

@@ -85,7 +85,9 @@ def inspect(machine: Machine, pid: int, use: Use, worker: int | None = None) -> 
     is_far = verdict in ("remote", "unpinned")
     notes = _thread_notes(threads, cpus, near)
     if not use.certain:
-        notes.append("it has several GPUs open, and which it uses is not known; see --device")
+        notes.append(
+            "it has several GPUs open, and which it uses is not known; say which with --device"
+        )
     memory = memory_shares(pid)
     far = _far_share(machine, memory, near) if verdict == "local" and memory else 0.0
     if far > 0.5:

@@ -83,7 +83,10 @@ def _skipping(child: int, notices: Notices) -> Iterator[None]:
         yield
     except UNREADABLE:
         if psutil.pid_exists(child):
-            notices.add("process-unreadable", f"child {child} may not be moved")
+            notices.add(
+                "process-unreadable",
+                f"child {child} may not be moved: that takes its owner, or root",
+            )
 
 
 def _plan_moves(
@@ -276,4 +279,6 @@ def _migrate(machine: Machine, pid: int, nodes: tuple[int, ...], notices: Notice
         if left := migrate_pages(pid, sources, nodes):
             notices.add("pages-left", f"{left} page(s) of process {pid} could not be moved")
     except OSError as error:
-        notices.add("migrate-refused", f"the pages of process {pid} stay: {error.strerror}")
+        notices.add(
+            "migrate-refused", f"the memory of process {pid} could not be moved: {error.strerror}"
+        )

@@ -317,7 +317,7 @@ def _pin_commands(processes: Sequence[Process], flags: Sequence[str]) -> list[st
 
 def _no_cause(processes: Sequence[Process], loads: Mapping[int, Load]) -> Cause:
     """Return the finding that placement is not to blame, with what could not be measured."""
-    evidence = "Nothing that placement explains."
+    evidence = "No sign that placement slows the job."
     if unknown := [p.pid for p in processes if p.verdict == "unknown" and p.devices]:
         evidence += f" But nearness to the GPU is not known for {_named(unknown)}."
     measured = {p.worker or p.pid for p in processes if loads[p.pid].run_queue_wait is not None}

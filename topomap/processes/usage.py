@@ -74,7 +74,11 @@ class Usage:
                 continue
             if not self._has_our_pids(users):
                 message = f"{vendor.name}'s driver gives the process ids of another namespace, so"
-                self._notices.add("pids-foreign", f"{message} they are not used; run on the host")
+                self._notices.add(
+                    "pids-foreign",
+                    f"{message} topomap cannot match them to processes here; run it outside the "
+                    "container",
+                )
                 continue
             for user in users:
                 working.setdefault(user.pid, set()).add(user.gpu)

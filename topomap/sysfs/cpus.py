@@ -28,7 +28,7 @@ def read_online(files: Files, running_on: CpuSet) -> CpuSet:
     if not online and running_on:
         files.notices.add("no-sysfs", "/sys lists no CPUs, so this machine's topology is unknown")
     if not online | running_on:
-        raise FormatError(f"it is no machine: {CPU} lists no online CPU")
+        raise FormatError(f"it does not describe a machine: {CPU} lists no online CPU")
     return online | running_on
 
 

@@ -56,7 +56,7 @@ def read_number(match: Match) -> Reading:
     """Read the whole number that a match points at. Raises ParseError if that is not certain."""
     number = _number_at(match)
     if ":" in number[0] and match.start > number.start():
-        raise ParseError(f"{quoted(number[0])} is not a number for certain: it may be a duration")
+        raise ParseError(f"{quoted(number[0])} is ambiguous as a number: it may be a duration")
     value = value_of(number[0])
     if not 0 < value < math.inf:
         raise ParseError(f"{quoted(number[0])} is not a number above 0")
@@ -71,7 +71,7 @@ def _number_at(match: Match) -> re.Match[str]:
     field = _only_number(match, "".join(mark for mark in match.separators if mark not in inside))
     if field[0] != whole[0] and re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+(\.[0-9]+)?", whole[0]):
         cause = "its comma may mark thousands or end a field"
-        raise ParseError(f"{quoted(whole[0])} is not a number for certain: {cause}")
+        raise ParseError(f"{quoted(whole[0])} is ambiguous as a number: {cause}")
     return field
 
 

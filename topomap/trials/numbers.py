@@ -79,7 +79,7 @@ def value_of(text: str) -> float:
         return float(text.replace("\u2212", "-").lower().replace("d", "e").replace("_", "?"))
     except ValueError:
         cause = "its comma may mark thousands or decimals" if "," in text else "its form is unusual"
-        raise ParseError(f"{quoted(text)} is not a number for certain: {cause}") from None
+        raise ParseError(f"{quoted(text)} is ambiguous as a number: {cause}") from None
 
 
 def _duration(text: str) -> float:
@@ -87,7 +87,7 @@ def _duration(text: str) -> float:
     parts = re.findall(_TIME_PART, text.replace("-", "d "))
     sizes = [_seconds_in(unit) or 0 for _, unit in parts]
     if sizes != sorted(set(sizes), reverse=True):
-        raise ParseError(f"{quoted(text)} is not a number for certain: it may be several times")
+        raise ParseError(f"{quoted(text)} is ambiguous as a number: it may be several durations")
     seconds = sum(float(count) * size for (count, _), size in zip(parts, sizes, strict=True))
     if clock := re.search(_CLOCK, text):
         fields = reversed(clock[0].split(":"))

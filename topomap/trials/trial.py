@@ -120,14 +120,16 @@ def _check(words: Sequence[str], rounds: int, metric: object, lower_is_better: b
     if not isinstance(rounds, int) or not 2 <= rounds <= _MOST_ROUNDS:
         raise ParseError(f"a trial takes from 2 to {_MOST_ROUNDS} rounds, not {rounds!r}")
     if lower_is_better and metric is None:
-        raise ParseError("--lower-is-better goes with --metric")
+        raise ParseError("--lower-is-better works only with --metric")
 
 
 def _pattern(metric: str | re.Pattern[str] | None) -> re.Pattern[str] | None:
     try:
         return None if metric is None else re.compile(metric)
     except re.error as error:
-        raise ParseError(f"the metric {quoted(str(metric))} is no pattern: {error}") from None
+        raise ParseError(
+            f"the metric {quoted(str(metric))} is not a valid regular expression: {error}"
+        ) from None
 
 
 class _Setting(NamedTuple):

@@ -117,7 +117,10 @@ def _no_gain(gains: Mapping[str, Comparison]) -> str:
     if bound > 100:
         return "The runs were too noisy to tell anything; try more rounds, or longer runs."
     needed = f"about {rounds} rounds might" if rounds else "even 1,000 rounds might not"
-    return f"{start} difference larger than {bound}% showed; {needed} tell one of {gain_seen:.0%}."
+    return (
+        f"{start} difference larger than {bound}% showed; {needed} detect a difference of "
+        f"{gain_seen:.0%}."
+    )
 
 
 def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterator[Notice]:
@@ -158,9 +161,9 @@ def _why_unbound(pinned: Sequence[Results]) -> str | None:
     if not logged:
         return "the command needs `topomap run` or pin(), unless all its workers are on other hosts"
     if not any(process.applied for process in logged):
-        return "topomap left process process alone; `topomap run --dry-run` says why"
+        return "topomap left every process alone; `topomap run --dry-run` says why"
     if all(process.is_job for process in logged if process.applied):
-        return "no worker of the followed job took a share, since none was seen to select a GPU"
+        return "--follow pinned no worker, since none was seen to select a GPU"
     return None
 
 

@@ -275,8 +275,8 @@ def _shown_tiles(
 def _bad_entry_warning(entry: str, device_count: int, *, is_flat: bool) -> Notice:
     hint = f"; CARD.TILE needs {_HIERARCHY}=COMPOSITE" if is_flat and "." in entry else ""
     message = (
-        f"{_MASK} has {quoted(entry)}, which to Level Zero is no device, so it sees "
-        f"{device_count or 'none'} of them{hint}"
+        f"{_MASK} has {quoted(entry)}, which names no device, so Level Zero sees "
+        f"{device_count or 'none'} of the devices{hint}"
     )
     return Notice("entry-skipped" if device_count else "visibility", message)
 

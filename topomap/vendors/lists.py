@@ -26,8 +26,8 @@ class Filtered(NamedTuple):
         if self.bad_entry is None or self.bad_entry in NO_DEVICE:
             return {}
         message = (
-            f"{variable} has {quoted(self.bad_entry)}, which to {reader} is no device or "
-            f"a repeat, so it sees {len(self.units) or 'none'} of the GPUs"
+            f"{variable} has {quoted(self.bad_entry)}, which names no device or repeats one, so "
+            f"{reader} sees {len(self.units) or 'none'} of the GPUs"
         )
         return {variable: Notice("visibility", message)}
 

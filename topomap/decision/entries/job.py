@@ -159,8 +159,8 @@ def _hook_variables(
     if os.pathsep in hook.folder:
         decision.warnings.add(
             "bind-failed",
-            "--follow pins nothing on selecting a GPU: PYTHONPATH cannot hold "
-            f"{hook.folder}; install topomap in a path without a colon",
+            f"--follow cannot pin the workers: PYTHONPATH cannot hold {hook.folder}; install "
+            "topomap in a path without a colon",
         )
         return {}
     paths = process.env.get("PYTHONPATH", "")

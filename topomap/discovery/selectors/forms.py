@@ -104,13 +104,16 @@ def selector_warnings(machine: Topology, devices: Iterable[Device]) -> Iterator[
     """Yield a warning for each named device whose CPUs are a guess, or stand in for others."""
     for device in devices:
         if device.kind == "pci" and device.locality == "unknown":
-            message = f"firmware does not say where {device.pci} is; see --locality"
+            message = (
+                f"firmware does not say where {device.pci} is; give an override file with "
+                "--locality"
+            )
             yield Notice("locality-unknown", message)
         elif not device.cpus:
-            message = f"no online CPU is near {device.name}, so the nearest others stand in"
+            message = f"no online CPU is near {device.name}, so the nearest online CPUs are used"
             yield Notice("no-near-cpus", message)
         elif any(device.name == f"numa:{n.id}" and not n.cpus for n in machine.numa_nodes):
-            message = f"{device.name} has no CPUs, so it stands for the nearest ones"
+            message = f"{device.name} has no CPUs, so the CPUs nearest to it are used"
             yield Notice("node-without-cpus", message)
 
 

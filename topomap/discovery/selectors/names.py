@@ -86,7 +86,7 @@ def by_uuid(machine: Topology, key: str) -> Device:
         raise AmbiguousSelectorError(
             f"it fits {listing([d.name for d in found])}; give more of the UUID"
         )
-    raise NoMatch("no known UUID starts so; `topomap devices --json` lists them")
+    raise NoMatch("no known UUID starts with that; `topomap devices --json` lists them")
 
 
 def by_address(machine: Topology, address: PciAddress, *, has_domain: bool) -> Device:

@@ -68,7 +68,9 @@ class Nvidia(Vendor):
         if has_minors or not self.gpus:
             return driver
         if 0 < len(files.numbered("dev", "nvidia")) < len(self.gpus):
-            return driver._replace(doubt="only some GPUs have device files, and procfs lacks which")
+            return driver._replace(
+                doubt="only some GPUs have device files, and /proc does not say which"
+            )
         return driver
 
     def read_hwloc(self, names: Sequence[OsDevice]) -> Driver:
