@@ -49,7 +49,7 @@ say(*sizes, after.ru_nvcsw - before.ru_nvcsw >= 100)"""
 def test_nothing_is_parked_near_a_limit(run, limit):
     code = f"import resource; resource.setrlimit(resource.{limit}); topomap.pin('gpu:0')"
     found, warnings = run(f"{code}; say(parked(), counts())")
-    assert found == [[], [1, 1]] and "no room to park" in warnings
+    assert found == [[], [1, 1]] and "making its idle threads sleep" in warnings
 
 
 def test_the_tightest_cgroup_limits_the_tasks():

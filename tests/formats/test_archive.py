@@ -61,13 +61,13 @@ def test_bad_files_get_one_line(tmp_path, refused):
         "damaged": whole[:5000] + bytes(100) + whole[5100:],
         "does not end": plain[:1024],
         "not a tar": gzip.compress(b"hello"),
-        "no machine": pack(tmp_path / "n", {"README": "hi"}).read_bytes(),
+        "does not describe a machine": pack(tmp_path / "n", {"README": "hi"}).read_bytes(),
     }
     for cause, data in cases.items():
         (tmp_path / "bad").write_bytes(data)
         assert cause in refused("devices", "--from", tmp_path / "bad")
     assert "No such file" in refused("devices", "--from", tmp_path / "missing")
-    assert "no machine" in refused("devices", "--from", tmp_path)
+    assert "does not describe a machine" in refused("devices", "--from", tmp_path)
     assert "limit" in refused("devices", "--from", "/dev/zero")
 
 

@@ -244,7 +244,7 @@ def test_real_openmp_under_omp(drivers, two_cores):
     assert len(threads) == result.stderr.count("cpus=") > 1
     assert threads <= {core & two_cores.allowed_cpus for core in two_cores.cores}
     late = "import ctypes, topomap; ctypes.CDLL('libgomp.so.1'); topomap.pin(omp=True)"
-    assert "OpenMP has loaded" in shell(sys.executable, "-c", late).stderr
+    assert "OpenMP has already loaded" in shell(sys.executable, "-c", late).stderr
 
 
 def test_ranks_see_the_masks_that_their_siblings_were_given(two_cores, tmp_path):

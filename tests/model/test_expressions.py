@@ -169,7 +169,7 @@ def test_devices_of_unknown_locality_are_near_nothing(cli, tmp_path):
 def test_devices_near_an_offline_socket_says_what_stands_in(cli):
     file = public_file("built/online-narrowed.tar.gz")
     warnings = cli("devices", "--near", "gpu:1", "--from", file).err
-    assert "the nearest others stand in" in warnings and "near no online CPU: gpu:1" in warnings
+    assert "nearest online CPUs are used" in warnings and "CPUs are offline: gpu:1" in warnings
 
 
 @pytest.mark.parametrize(

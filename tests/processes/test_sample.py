@@ -45,4 +45,4 @@ def test_a_healthy_job_may_restart_its_loaders(cli):
     # Several would wait for each other as they start, if other tests keep the CPU busy.
     with job("process", pause=0.2, rest=0.2, loaders=1) as pid:
         status, finding = sampled(cli, pid)
-    assert (status, finding["evidence"]) == (0, "Nothing that placement explains.")
+    assert (status, finding["evidence"]) == (0, "No sign that placement slows the job.")

@@ -42,7 +42,7 @@ def test_a_number_is_read_whole_whichever_part_matches(pattern, text, value):
     "text", ["19,05", "1,100", "1.234,5", "1.2.3", "3s 4s", "-3.5", "0", "9" * 500]
 )
 def test_a_number_that_is_not_certain_is_refused(pattern, text):
-    with pytest.raises(topomap.ParseError, match="is not a number"):
+    with pytest.raises(topomap.ParseError, match=r"is (not|ambiguous as) a number"):
         read(pattern, f"rate {text} tok/s")
 
 

@@ -58,7 +58,7 @@ def scripted(unpinned, pinned, tried=1):
         ((50, 60, 60), {}, ["faster", "faster"], "as the command does now: it ran 1.20 times"),
         ((50, 60, 70), {}, ["faster", "faster"], "and add --no-smt"),
         ((50, 60, 70), {"lower_is_better": True}, ["slower", "slower"], "Run this job unpinned"),
-        ((5, 5, 5), {}, ["unclear", "unclear"], "rounds might tell"),
+        ((5, 5, 5), {}, ["unclear", "unclear"], "rounds might detect"),
         ((500, 500, 400), {}, ["unclear", "slower"], "Avoid --no-smt, which ran slower"),
     ],
 )
@@ -107,7 +107,7 @@ def test_a_job_that_resumes_its_checkpoint(slow_run):
     [
         ("seq 99; printf 'boom\\033[2J'; exit 3", "failed with status 3"),
         ("seq 99; printf 'boom\\033[2J'", "printed no match"),
-        ("seq 99; printf 'boom\\033[2J t=1,234'", "'1,234' is not a number"),
+        ("seq 99; printf 'boom\\033[2J t=1,234'", "'1,234' is ambiguous as a number"),
     ],
 )
 def test_a_failure_stops_it_with_the_end_of_the_output(cli, script, says):
@@ -121,8 +121,8 @@ def test_a_failure_stops_it_with_the_end_of_the_output(cli, script, says):
     [
         ("", "no command"),
         ("--rounds 1 true", "from 2"),
-        ("--metric ( true", "no pattern"),
-        ("--lower-is-better true", "goes with --metric"),
+        ("--metric ( true", "not a valid regular expression"),
+        ("--lower-is-better true", "works only with --metric"),
         ("--try=--omp true", "'--omp' is not one of"),
         ("--try=A-B=1 true", "is not one of"),
         ("no-such-program", "cannot run"),

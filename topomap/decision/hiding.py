@@ -71,7 +71,7 @@ def _failure(machine: Machine, devices: Gpus, names: Sequence[str] = ()) -> str:
         cause = "topomap cannot tell how the GPU runtime numbers them"
         way_out = "set CUDA_VISIBLE_DEVICES or your runtime's equivalent yourself"
     else:
-        cause = f"no single GPU runtime (CUDA, HIP or Level Zero) offers {listed}"
+        cause = f"no single GPU runtime (CUDA, HIP or Level Zero) offers {listed} here"
         way_out = "choose GPUs that have cuda:N, hip:N or ze:N names in `topomap devices`"
     return f"cannot hide the GPUs other than {listed}: {cause}; {way_out}"
 

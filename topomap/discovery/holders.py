@@ -75,7 +75,7 @@ def computing(machine: Topology, notices: Notices) -> dict[PciAddress, GpuHolder
         cause = next((notice.message for notice in causes), "the GPUs' driver does not say")
         notices.add(
             "busy-unknown",
-            f"--pick may choose a GPU that is in use, since it cannot see which are: {cause}",
+            f"the picked GPUs may be in use, since topomap cannot see who uses them: {cause}",
         )
         return {}
     # In a container the pids may be the host's, and so name the wrong processes.

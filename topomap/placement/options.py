@@ -238,8 +238,8 @@ class Options(TypedDict, total=False):
         str | Sequence[str] | None,
         Option(
             flag="--nics",
-            help="as --nic, but choose only among these NICs, as in 'mlx5_*'; ^eth0 means all "
-            "but eth0",
+            help="choose only among these NICs, as in 'mlx5_*' (^eth0 means all but eth0); "
+            "in `run`, this implies --nic",
             value=Text("PATTERN,..."),
             traits=(Trait.JOB_AND_WORKER,),
             section=_OTHER_SECTION,

@@ -161,7 +161,7 @@ def _why_unbound(pinned: Sequence[Results]) -> str | None:
     if not logged:
         return "the command needs `topomap run` or pin(), unless all its workers are on other hosts"
     if not any(process.applied for process in logged):
-        return "topomap left every process alone; `topomap run --dry-run` says why"
+        return "topomap left each process alone; `topomap run --dry-run` says why"
     if all(process.is_job for process in logged if process.applied):
         return "--follow pinned no worker, since none was seen to select a GPU"
     return None
