@@ -29,4 +29,5 @@ if __name__ == "__main__":
     for gpu in (1, 0):
         (process := context.Process(target=worker, args=(gpu, results))).start()
         process.join()
+        assert process.exitcode == 0  # Otherwise its result would never come.
     print(json.dumps([results.get(), results.get(), cpus()]))
