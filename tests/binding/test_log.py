@@ -63,7 +63,10 @@ def test_verbose_reaches_the_processes_below(two_cores):
     inner = (sys.executable, "-c", "import topomap; topomap.pin(rank=1, size=2)")
     lines = shell(TOPOMAP, "run", "--verbose", *inner).stderr.splitlines()
     cpus = topomap.plan(two_cores, 2)[1].cpus
-    assert lines[-1].startswith(f"topomap: rank 1: CPUs {cpus},") and f"({HOST}, proc" in lines[-1]
+    assert (
+        lines[-1].startswith(f"topomap: rank 1: CPUs {cpus},")
+        and f"(host {HOST}, proc" in lines[-1]
+    )
 
 
 @pytest.mark.parametrize("name", ["missing/log", "", "fifo"])
@@ -98,7 +101,7 @@ def test_the_rank_in_the_whole_job(env, expected):
 def test_warnings_under_a_launcher_name_the_host_and_the_rank(two_cores, monkeypatch):
     for name, value in (SLURM | {"OMP_NUM_THREADS": "9999"}).items():
         monkeypatch.setenv(name, value)
-    assert shell(TOPOMAP, "run", "true").stderr.endswith(f"({HOST}, world rank 41)\n")
+    assert shell(TOPOMAP, "run", "true").stderr.endswith(f"(host {HOST}, world rank 41)\n")
     with pytest.warns(topomap.TopomapWarning, match="world rank 41"), topomap.pinned():
         pass
 

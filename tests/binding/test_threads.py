@@ -77,7 +77,7 @@ say(inner, outer, cpus(), held())"""
 def test_it_keeps_within_the_processs_placement(run, before):
     code = "pin('gpu:0'); " * (not before) + "say(pin('gpu:1', thread=True).fit, cpus())"
     found, said = run(code, *before, TOPOMAP_OPTIONS="--rebind")
-    assert found == ["remote", [0]] and "far ones" in said
+    assert found == ["remote", [0]] and "distant ones" in said
 
 
 def test_a_pin_of_the_process_replaces_a_threads(run):

@@ -133,7 +133,7 @@ def test_a_follower_drops_a_count_that_its_ranks_cannot_all_have():
 
 
 def test_a_default_that_makes_a_worker_remote_is_warned_of():
-    assert "far ones" in messages(site("--reserve numa:0").rank(0, 8).bind())[0]
+    assert "distant ones" in messages(site("--reserve numa:0").rank(0, 8).bind())[0]
 
 
 def test_the_commands_say_which_came_from_it(cli, monkeypatch):

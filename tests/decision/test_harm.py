@@ -90,7 +90,7 @@ def test_the_floor_is_half(near, fit):
 def test_strict_fails_on_a_remote_placement_that_no_option_asked_for(cli, allowed, options, status):
     source = ("--from", SERVER, "--allowed-cpus", allowed, "--env", "CUDA_VISIBLE_DEVICES=4,5,6,7")
     result = cli("run", "--dry-run", "--strict", *source, *options.split(), status=status)
-    assert ("far ones are used" in result.err) == bool(status)
+    assert ("distant ones are used" in result.err) == bool(status)
 
 
 @pytest.mark.parametrize(

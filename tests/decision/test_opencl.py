@@ -129,3 +129,14 @@ def test_the_views_show_opencl_and_the_processor(cli, tmp_path):
 
 def test_a_variable_that_outranks_it_is_warned_of():
     assert rank_1(offering(CUDA, PYOPENCL_TEST="0"))[1] == ["variable-conflict"]
+
+
+@pytest.mark.parametrize("devices", ["opencl:all", "CUDA:All"])
+@pytest.mark.parametrize("options", [{}, {"slice": True}])
+def test_all_of_a_runtime_changes_no_cores_where_each_task_sees_its_own_gpu(devices, options):
+    def cpus(**more):
+        shell = Program(topomap.load(SERVER, env={"CUDA_VISIBLE_DEVICES": "5"}))
+        return shell.task(5, 8).bind(**RUN | options | more).placement.cpus
+
+    assert cpus(devices=devices) == cpus() >= topomap.CpuSet("80-95")
+    assert len(cpus(devices="gpu:5")) <= 16  # This says that all eight tasks use that GPU.

@@ -183,7 +183,7 @@ def test_thread_counts_under_a_real_quota():
 def test_the_floor():
     with cgroup(cpuset_cpus="0-9") as inside:
         cpus, _, _, warning = worker("--near", "gpu:1", prefix=inside)
-    assert cpus == "0-9" and "far ones are used" in warning
+    assert cpus == "0-9" and "distant ones are used" in warning
 
 
 LOADERS = """

@@ -50,3 +50,24 @@ def test_nothing_that_a_binding_exported_outlasts_the_stand_in():
         topomap.pin(nic=True)
         assert "UCX_NET_DEVICES" in os.environ
     assert dict(os.environ) == before
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("name", "value"), [("OMP_NUM_THREADS", "640"), ("OMP_PLACES", "{999}")])
+def test_the_developers_own_thread_variables_do_not_count(name, value, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with stand_in("example"):
+        assert topomap.pin(rank=5, size=8).threads == 16 and name not in os.environ
+    assert os.environ[name] == value
+
+
+@pytest.mark.parametrize("withheld", [["gpu:0"], [2], [-1]])
+def test_only_gpus_that_exist_can_be_withheld(withheld):
+    with pytest.raises(ValueError, match="of which there are 2"):
+        build(gpus=2, withheld=withheld)
+
+
+def test_a_reason_gives_one_thread_count():
+    pod = build(gpus=4).set("proc/self/cgroup", "0::/").set("sys/fs/cgroup/cpu.max", "8000 1000")
+    with stand_in(pod.load(env={"LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"})):
+        assert topomap.pin().reason.endswith("near gpu:1; 2 threads under a CPU quota of 8")

@@ -57,10 +57,10 @@ def log(
 def _line_in_words(
     placement: Placement, policy: str | None, is_job: bool, thread: int | None
 ) -> str:
-    what = account(placement, policy, placement.applied)
+    what = f"{label(placement, is_job)}: {account(placement, policy, placement.applied)}"
     if is_job:
-        what += "; a followed job, whose workers have yet to select GPUs"
-    who = f"{_host()}, process {os.getpid()}"
+        what += "; each worker is pinned when it selects a GPU"
+    who = f"host {_host()}, process {os.getpid()}"
     if thread is not None:
         who += f", thread {thread}"
     rank = _world_rank()
@@ -107,8 +107,13 @@ def append(text: str, notices: Notices) -> None:
         notices.add("log-unwritable", f"cannot write to {LOG}={path}: {error.strerror}")
 
 
+def label(placement: Placement, is_job: bool) -> str:
+    """Return the words that start a placement's lines. A followed job is not one of its ranks."""
+    return "job" if is_job else f"rank {placement.rank}"
+
+
 def account(placement: Placement, policy: str | None, binds: bool) -> str:
-    """Return a placement in words, such as "rank 0: CPUs 0-7, memory from node 0; REASON".
+    """Return a placement in words, such as "CPUs 0-7, memory from node 0; REASON".
 
     The CPUs are left out unless the process is bound to them, which `binds` says.
     """
@@ -119,7 +124,7 @@ def account(placement: Placement, policy: str | None, binds: bool) -> str:
         where = f"{memory}; "
     else:
         where = ""
-    return f"rank {placement.rank}: {where}{placement.reason}"
+    return f"{where}{placement.reason}"
 
 
 def signed(message: str) -> str:
@@ -136,7 +141,7 @@ def signed(message: str) -> str:
         who = f"local rank {local_rank}"
     else:
         who = f"world rank {rank}"
-    return printable(f"{message} ({_host()}, {who})")
+    return printable(f"{message} (host {_host()}, {who})")
 
 
 def _world_rank() -> int | None:

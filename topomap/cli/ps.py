@@ -119,7 +119,7 @@ def _text(report: _Report, *, threads: bool, fold: bool, is_checking: bool) -> s
     if report.processes:
         paragraphs = [processes_table(report.processes, report.loads, fold=fold, threads=threads)]
     else:
-        paragraphs = ["No process that uses a GPU was found."]
+        paragraphs = ["No process that uses a GPU was found. To see others, give their PIDs."]
     if is_checking and report.unjudged:
         paragraphs.append(f"{report.unjudged} process(es) could not be judged.")
     paragraphs += [f"{cause.evidence}\n{cause.fix}" for cause in report.causes]

@@ -22,7 +22,7 @@ from functools import partial
 from topomap.binding import apply as applying
 from topomap.binding.apply import change_environment
 from topomap.binding.commit import Commit
-from topomap.binding.log import LOG, STDERR, account, log_target, signed
+from topomap.binding.log import LOG, STDERR, account, label, log_target, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
     Parser,
@@ -194,7 +194,7 @@ def _show(machine: Machine, decision: Decision, args: argparse.Namespace) -> int
     if decision.defaults:
         lines.append(f"from TOPOMAP_OPTIONS: {' '.join(decision.defaults)}")
     for binding in bindings:
-        lines += [account(binding.placement, binding.memory, binding.binds), *_settings(binding)]
+        lines += [_account(binding, binding.placement), *_settings(binding)]
     lines += map(_on_selecting, shares)
     return finish("\n".join(lines), decision.warnings)
 
@@ -220,7 +220,7 @@ def _start(path: str, args: argparse.Namespace, given: Notices, binding: Binding
         commit = Commit(binding, args.strict, has_pools=False).keep()
         _warn(notice for notice in commit.warnings if notice not in given)
         if args.verbose and log_target() != STDERR:  # That log has the same line.
-            complain(account(commit.placement, binding.memory, binding.binds))
+            complain(_account(binding, commit.placement))
         if args.verbose:
             for line in _settings(binding):
                 complain(line)
@@ -234,6 +234,12 @@ def _warn(notices: Iterable[Notice]) -> None:
     warn(notice._replace(message=signed(notice.message)) for notice in notices)
 
 
+def _account(binding: Binding, placement: Placement) -> str:
+    """Return the line that shows a binding's placement, as planned or as applied."""
+    text = account(placement, binding.memory, binding.binds)
+    return f"{label(placement, binding.is_job)}: {text}"
+
+
 def _settings(binding: Binding) -> list[str]:
     """Return the line that shows a binding's variables, or no line if it has none."""
     settings = [
@@ -241,4 +247,4 @@ def _settings(binding: Binding) -> list[str]:
         for name, value in binding.variables.items()
         if value is not None and name not in _OWN
     ]
-    return [f"rank {binding.placement.rank}: {' '.join(settings)}"] if settings else []
+    return [f"{label(binding.placement, binding.is_job)}: {' '.join(settings)}"] if settings else []

@@ -11,7 +11,7 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
 from topomap.placement.mapping import Gpus
 from topomap.placement.planner import Planner, describe, reason_for, slice_owners
-from topomap.placement.quota import quota_part, slices_fraction, within_quota
+from topomap.placement.quota import quota_part, slices_fraction, thread_clause, within_quota
 from topomap.placement.shared_cores import SharedCores
 from topomap.placement.values import Placement
 
@@ -229,7 +229,7 @@ def _shared_cores(
     shared = layout.shared or bool(situation.own_gpus) or cores.meets_others(gpus, ranks, job_gpus)
     reason = reason_for(layout.gpus, placement.fit, core_count, shared)
     if shared:
-        reason += "; 1 thread" if threads == 1 else f"; {threads} threads"
+        reason += thread_clause(threads)
     return placement._replace(threads=threads, shared=shared, reason=reason)
 
 

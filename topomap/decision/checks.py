@@ -167,7 +167,7 @@ def check_remote(
         cpus = CpuSet().union(*(worker.cpus for worker in far))
         yield Notice(
             "remote",
-            f"too few of the allowed CPUs ({scope.cpus}) are free near {names}, so far ones are "
+            f"the allowed CPUs ({scope.cpus}) include too few near {names}, so distant ones are "
             f"used (CPUs {cpus}); `topomap devices` shows which CPUs to ask your scheduler or "
             "container for",
         )

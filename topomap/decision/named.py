@@ -71,6 +71,14 @@ def doubt_of_accelerators(machine: Machine, selectors: Sequence[Selector]) -> st
     return doubt_of_all(machine.env) if "accel:all" in texts else None
 
 
+def is_all_of_a_runtime(given: Selector | Sequence[Selector]) -> bool:
+    """Whether this is cuda:all, opencl:all or the like, which means whatever a process sees."""
+    selectors = selectors_in(given)
+    if len(selectors) != 1 or not str(selectors[0]).strip().lower().endswith(":all"):
+        return False
+    return bool(runtime_named(selectors[0]) or _opencl_names(selectors))
+
+
 def _opencl_names(selectors: Sequence[Selector]) -> tuple[str, ...]:
     """Return the selectors that go by OpenCL's names, as does a device that has no other name."""
     names = (given.name if isinstance(given, Device) else str(given) for given in selectors)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from topomap.decision.named import Named, one_target
+from topomap.decision.named import Named, is_all_of_a_runtime, one_target
 from topomap.decision.request import Observation, Request
 from topomap.decision.scope import Scope
 from topomap.discovery.machine import Machine
@@ -91,7 +91,13 @@ class Situation(NamedTuple):
     @property
     def is_listed(self) -> bool:
         """Whether `devices` were listed, and are not simply the visible GPUs."""
-        return bool(self.scope.listed) or self.options["devices"] is not None
+        given = self.options["devices"]
+        if self.scope.listed or given is None:
+            return bool(self.scope.listed)
+        if not is_all_of_a_runtime(given):
+            return True
+        chosen = {gpu.name for gpu in chosen_devices(self.machine, self.options)}
+        return chosen != {gpu.name for gpu in self.machine.catalog.visible}
 
     @property
     def gpus_per_worker(self) -> GpusPerWorker:

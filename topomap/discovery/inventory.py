@@ -351,7 +351,7 @@ def _locality_warnings(devices: Iterable[Device]) -> Notices:
         warnings.add(
             "locality-unknown",
             f"firmware does not say which CPUs are near {listing(unknown, 3)}; "
-            "give an override file with --locality (`topomap bench` may suggest one)",
+            "name an override file in TOPOMAP_LOCALITY (`topomap bench` may suggest one)",
         )
     return warnings
 

@@ -11,7 +11,7 @@ from topomap.placement.cores import ordered_cores
 from topomap.placement.values import Placement
 
 OPENMP_PLACES = ("OMP_PLACES", "OMP_PROC_BIND")  # the variables that --omp sets
-_BINDING = (*OPENMP_PLACES, "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
+OPENMP_BINDING = (*OPENMP_PLACES, "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 # One item of OMP_PLACES: an optional "!", a {place} or a CPU, and an optional :COUNT and :STRIDE.
 _PLACE = r"(!?)(?:\{([^{}]*)\}|([0-9]{1,5}))(?::([0-9]{1,4})(?::([+-]?[0-9]{1,4}))?)?"
 _MOST_CPUS = 16384  # that one item may expand to
@@ -19,7 +19,7 @@ _MOST_CPUS = 16384  # that one item may expand to
 
 def openmp_binds(env: Mapping[str, str]) -> bool:
     """Whether the variables have OpenMP bind its threads, the main thread among them."""
-    return any(env.get(name, "").strip().lower() not in ("", "false") for name in _BINDING)
+    return any(env.get(name, "").strip().lower() not in ("", "false") for name in OPENMP_BINDING)
 
 
 def cpus_by_variable(env: Mapping[str, str]) -> dict[str, CpuSet]:

@@ -205,8 +205,8 @@ def _cpu_quota(machine: Machine) -> Iterator[Finding]:
         yield Finding(
             code="cpu-quota",
             severity="info",
-            evidence=f"a cgroup allows {quota:g} CPUs' worth of time on {cpu_count} CPUs",
-            fix=f"run at most {max(1, int(quota))} busy threads",
+            evidence=f"the job may run on {cpu_count} CPUs, but has a CPU quota of {quota:g}",
+            fix=f"keep the number of busy threads to {max(1, int(quota))}",
         )
 
 

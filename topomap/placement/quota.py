@@ -31,6 +31,11 @@ def within_quota(machine: Machine, placement: Placement, part: int | None) -> Pl
     if part is None or part >= len(placement.cpus):
         return placement
     threads = min(placement.threads, part)
-    count = "1 thread" if threads == 1 else f"{threads} threads"
-    reason = f"{placement.reason}; {count} under a CPU quota of {machine.cpu_quota or part:g}"
+    reason = placement.reason.removesuffix(thread_clause(placement.threads))
+    reason += f"{thread_clause(threads)} under a CPU quota of {machine.cpu_quota or part:g}"
     return placement._replace(threads=threads, reason=reason)
+
+
+def thread_clause(threads: int) -> str:
+    """Return the end of a placement's reason that gives its number of threads."""
+    return "; 1 thread" if threads == 1 else f"; {threads} threads"

@@ -220,8 +220,9 @@ def explain(
     if crowded:
         worst_off = max(crowded, key=lambda pid: taken[pid])
         evidence = (
-            f"Other processes crowd {_named(crowded)}: they used {taken[worst_off]:.1f} of CPUs "
-            f"{masks[worst_off]}, while it waited for {starved[worst_off].waited:.1f}."
+            f"Other programs crowd {_named(crowded)}. They kept {taken[worst_off]:.1f} CPUs busy "
+            f"among CPUs {masks[worst_off]}, where process {worst_off} was short of "
+            f"{starved[worst_off].waited:.1f}."
         )
         fix = "Find them with `top` and move them, or give each job cores of its own with --slice."
         causes.append(

@@ -112,7 +112,7 @@ def build(
     partitions       of each GPU: MIG instances, AMD's partitions or Intel's tiles
     domain_per_gpu   each GPU has a PCI domain, and the same bus, as on MI300A
     hide_locality    devices have no node, as in many VMs
-    withheld         the GPUs whose device files are missing, as in a container
+    withheld         the numbers of the GPUs that a container was not given
     other_devices    dull PCI functions to add
     opencl           include the answers that the vendor's OpenCL driver would give
 
@@ -135,6 +135,9 @@ def build(
         l3_per_node=l3_per_node,
     )
     gpu_nodes = _gpu_nodes(plain(gpus), len(nodes))
+    withheld = frozenset(withheld)
+    if not withheld <= set(range(len(gpu_nodes))):
+        raise ValueError(f"withheld takes the numbers of GPUs, of which there are {len(gpu_nodes)}")
     options = DeviceOptions(
         vendor=vendor,
         gpus_per_switch=gpus_per_switch,
@@ -142,7 +145,7 @@ def build(
         partitions=partitions,
         domain_per_gpu=domain_per_gpu,
         hide_locality=hide_locality,
-        withheld=frozenset(withheld),
+        withheld=withheld,
         other_devices=other_devices,
         opencl=opencl,
     )

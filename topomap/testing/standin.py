@@ -16,16 +16,19 @@ from topomap.discovery.locate import forget_stand_ins
 from topomap.discovery.machine import Machine
 from topomap.environ import state
 from topomap.environ.launchers import rank_variables
+from topomap.environ.openmp import OPENMP_BINDING
 from topomap.launch.pool import WorkerPool
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notices
 from topomap.model.network import NIC_VARIABLES
+from topomap.model.thread_libraries import COUNT_VARIABLES
 from topomap.placement.values import Placement
 from topomap.testing.builder import BuiltMachine
 from topomap.vendors import visibility_variables
 
 _OWN = ("TOPOMAP_LOCALITY", "TOPOMAP_DISABLE", "TOPOMAP_LOG", "TOPOMAP_OPTIONS")
-_SETTINGS = (*_OWN, "NCCL_TOPO_FILE", state.PYOPENCL_CTX, *NIC_VARIABLES)
+_OF_THREADS = (*COUNT_VARIABLES, *OPENMP_BINDING)
+_SETTINGS = (*_OWN, *_OF_THREADS, "NCCL_TOPO_FILE", state.PYOPENCL_CTX, *NIC_VARIABLES)
 
 
 class Noted(Placement):
@@ -126,8 +129,8 @@ def stand_in(
     """Within the block, `topomap.load()` gives `machine` and bindings are noted, not applied.
 
     Yields the list of the noted placements, which is `bindings` if that is given. Each placement
-    also has `thread` and `policy`. The variables that choose GPUs and ranks start as the machine's
-    own; those set within the block count.
+    also has `thread` and `policy`. The variables that choose GPUs, ranks and threads start as the
+    machine's own. Those set within the block count.
 
     >>> import topomap
     >>> with stand_in("example") as bindings:

@@ -150,8 +150,8 @@ def trial_warnings(results: Sequence[Results], warm_up: float | None) -> Iterato
             yield Notice(
                 "runs-differ",
                 f"the runs of {arm.name}{which} differ threefold, from {min(values):.4g} to "
-                f"{max(values):.4g}; if the job resumes a checkpoint, put TOPOMAP_TRIAL_RUN in "
-                "its path",
+                f"{max(values):.4g}; the machine may be busy, or the job may be resuming a "
+                "checkpoint, in which case put TOPOMAP_TRIAL_RUN in the checkpoint's path",
             )
 
 

@@ -105,8 +105,8 @@ def selector_warnings(machine: Topology, devices: Iterable[Device]) -> Iterator[
     for device in devices:
         if device.kind == "pci" and device.locality == "unknown":
             message = (
-                f"firmware does not say where {device.pci} is; give an override file with "
-                "--locality"
+                f"firmware does not say where {device.pci} is; name an override file in "
+                "TOPOMAP_LOCALITY"
             )
             yield Notice("locality-unknown", message)
         elif not device.cpus:
