@@ -212,6 +212,18 @@ def test_a_retired_worker_is_replaced_in_its_place(two_cores):
         topomap.WorkerPool(1, max_workers=2)
 
 
+def linger():
+    threading.Timer(3, int).start()  # The worker cannot end until this thread has.
+    return topomap.current_placement().rank
+
+
+def test_a_replacement_waits_for_a_worker_that_is_slow_to_end():
+    with topomap.WorkerPool(1, max_tasks_per_child=1) as pool:
+        assert pool.submit(linger).result() == 0
+        wait_until(lambda: not pool._processes)
+        assert pool.submit(who).result()[0] == 0
+
+
 def hold(path):
     wait_until(lambda: os.path.exists(path))
 

@@ -7,8 +7,7 @@ import os
 import pytest
 
 import topomap
-from tests.decision.jobs import SERVER, shell
-from tests.decision.test_following import Followed
+from tests.decision.jobs import SERVER, Followed, shell
 from topomap import CpuSet
 from topomap.binding.hook import _topomap_follow
 from topomap.discovery.source import starting_cpus

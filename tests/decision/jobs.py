@@ -6,6 +6,7 @@ from unittest import mock
 import topomap
 from tests.deciding import decided
 from topomap.binding.commit import Commit
+from topomap.environ.ownership import Environment
 from topomap.testing import build, stand_in
 
 SERVER = build(threads_per_core=1, gpus=8, opencl=False)
@@ -53,3 +54,15 @@ def shell(**env):
 # What rank 5 of 8 gets: the cores of its node, less the home cores of the GPUs beside it.
 # Its slice is 20-23.
 SHARED_5 = "16-18,20-26,28-30"
+
+
+class Followed(Program):
+    def __init__(self, parent, observed=None, **request):
+        super().__init__(parent.machine, parent.env)
+        self.bind(observed, follow=True, before_start=True, **request)
+
+    def selects(self, *gpus, process=None, **observed):
+        """By default, in a worker that multiprocessing started."""
+        process, observed = process or self.child(), {"by_multiprocessing": True} | observed
+        job, near = Environment(self.env).job, [f"gpu:{gpu}" for gpu in gpus]
+        return process.bind(observed, role="follower", job=job, near=near)

@@ -1,8 +1,7 @@
 """The ranks of a whole job, for each way in which they can come by their GPUs."""
 
 import topomap
-from tests.decision.jobs import RUN, Program
-from tests.decision.test_following import Followed
+from tests.decision.jobs import RUN, Followed, Program
 from tests.helpers import SERVER, load_once
 from topomap.model.drivers import Slot
 

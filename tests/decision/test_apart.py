@@ -6,9 +6,8 @@ import random
 import pytest
 
 import topomap
-from tests.decision.jobs import Program
+from tests.decision.jobs import Followed, Program
 from tests.decision.ranks import naming, selecting, server, tasks, torchrun
-from tests.decision.test_following import Followed
 from tests.helpers import assert_disjoint
 from tests.placement.machines import generate
 from topomap import CpuSet

@@ -3,8 +3,7 @@
 import pytest
 
 import topomap
-from tests.decision.jobs import RUN, Program
-from tests.decision.test_following import Followed
+from tests.decision.jobs import RUN, Followed, Program
 from tests.helpers import SERVER
 from topomap.testing import build, stand_in
 

@@ -5,24 +5,11 @@ import random
 
 import pytest
 
-from tests.decision.test_nesting import SHARED_5, Program, shell
+from tests.decision.jobs import SHARED_5, Followed, Program, shell
 from tests.helpers import SERVER, assert_disjoint
 from topomap import CpuSet
-from topomap.environ.ownership import Environment
 from topomap.placement.closest import dealt
 from topomap.testing import build
-
-
-class Followed(Program):
-    def __init__(self, parent, observed=None, **request):
-        super().__init__(parent.machine, parent.env)
-        self.bind(observed, follow=True, before_start=True, **request)
-
-    def selects(self, *gpus, process=None, **observed):
-        """By default, in a worker that multiprocessing started."""
-        process, observed = process or self.child(), {"by_multiprocessing": True} | observed
-        job, near = Environment(self.env).job, [f"gpu:{gpu}" for gpu in gpus]
-        return process.bind(observed, role="follower", job=job, near=near)
 
 
 def test_the_job_keeps_its_cores_and_gets_no_thread_count():

@@ -3,9 +3,8 @@
 import pytest
 
 import topomap
-from tests.decision.jobs import RUN, Program
+from tests.decision.jobs import RUN, Followed, Program
 from tests.decision.ranks import server, tasks
-from tests.decision.test_following import Followed
 from tests.helpers import SERVER, assert_disjoint, load_once, public_file
 from topomap import CpuSet
 from topomap.testing import build

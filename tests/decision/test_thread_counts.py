@@ -5,8 +5,7 @@ import random
 import pytest
 
 import topomap
-from tests.decision.jobs import RUN, Program
-from tests.decision.test_following import Followed
+from tests.decision.jobs import RUN, Followed, Program
 from tests.helpers import public_file
 from topomap.decision.threads import COUNT_NAMES
 from topomap.testing import build

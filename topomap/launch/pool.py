@@ -184,16 +184,25 @@ class _Worker:
 
 
 def _start(setup: _Setup) -> None:
-    """Bind a new worker process. It takes the first rank that is free, or whose worker retired."""
-    with setup.pids.get_lock():
-        rank = next(rank for rank, pid in enumerate(setup.pids) if not _is_running(pid))
-        setup.pids[rank] = os.getpid()
+    """Bind a new worker process, and run the user's initializer."""
+    rank = _take_rank(setup.pids)
     commit = Commit(setup.bindings[rank], applier=setup.applier).keep()
     _Worker.rounds = setup.rounds
     _Worker.placement = commit.placement
     _Worker.notices = commit.warnings
     if setup.initializer:
         setup.initializer(*setup.initargs)
+
+
+def _take_rank(pids: Any) -> int:
+    """Take the first rank that has no running worker. A retired one may still be on its way out."""
+    while True:
+        with pids.get_lock():
+            for rank, pid in enumerate(pids):
+                if not _is_running(pid):
+                    pids[rank] = os.getpid()
+                    return rank
+        time.sleep(0.02)
 
 
 def _is_running(pid: int) -> bool:

@@ -60,12 +60,12 @@ def decide_for_job(
         for binding in decision.bindings
     ]
     started = [binding.placement for binding in bindings] if starts_workers else []
-    return decision._replace(
-        bindings=bindings,
-        shares=lambda: _shares(machine, worker, request, job, started),
-        defaults=tuple(request.defaults.values()),
-        options=request.options,
+    decision = decision._replace(
+        bindings=bindings, defaults=tuple(request.defaults.values()), options=request.options
     )
+    if os.pathsep in hook.folder:  # The hook cannot be loaded, so no worker will follow its GPU.
+        return decision
+    return decision._replace(shares=lambda: _shares(machine, worker, request, job, started))
 
 
 def _bind_whole_job(machine: Machine, process: Observation, request: Request) -> Decision:
