@@ -44,7 +44,7 @@ def test_two_threads_each_keep_their_own(run):
 
 def test_blocks_for_the_process_that_overlap_are_advised(run):
     code = TWO.replace("THREAD", "False, strict=True")
-    assert run(code)[1].count("give thread=True") == 1
+    assert run(code)[1].count("pass thread=True") == 1
     assert run(code.replace("gpu:1", "gpu:0"))[1] == ""
     assert run("with pinned('gpu:0'), pinned('gpu:1'): say()")[1] == ""
 

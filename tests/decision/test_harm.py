@@ -281,7 +281,7 @@ def test_a_gpu_stays_on_a_node_whose_cpus_are_gone(source, nodes, fits, ports_do
     assert [(f.code, f.severity) for f in others] == [("rdma-port-down", "info")] * ports_down
     assert f" numa:{topomap.CpuSet(node for node in nodes if node)} " in finding.fix
     nearest = cli("cpus", "gpu:1", "--from", path)
-    assert CpuSet(nearest.out) == machine.cpus and "stand in" in nearest.err
+    assert CpuSet(nearest.out) == machine.cpus and "the nearest online CPUs" in nearest.err
     for form in ("tree", "svg", "nccl-xml", "graphml"):
         assert str(machine.gpus[1].pci) in cli("show", "--format", form, "--from", path).out
     assert "Cores=" not in cli("show", "--format", "gres", "--from", path).out.splitlines()[1]

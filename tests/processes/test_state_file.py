@@ -35,7 +35,7 @@ POOL = """import topomap
 with topomap.WorkerPool(mp_context="fork") as pool:
     for each in pool.broadcast(judged): say(each)
 """
-CLAIM = """import topomap, warnings; warnings.filterwarnings("ignore", "unclaimed GPUs")
+CLAIM = """import topomap, warnings; warnings.filterwarnings("ignore", "the picked GPUs")
 with topomap.claim(1, devices="gpu:1"): say(judged())
 """
 BLOCK = "import topomap\nwith topomap.pinned('gpu:0', rebind=True): pass\nsay(judged())"
