@@ -62,7 +62,7 @@ def test_after_a_signal_one_worker_may_die_while_another_saves(start, name):
         else trap 'sleep 1.5; echo saved; exit' {name}; fi
         echo up; while :; do read -t 0.1; done""")
     job.send_signal(signal.Signals[f"SIG{name}"])
-    assert (job.stdout.readline(), job.wait(60)) == ("saved\n", 7)
+    assert (job.wait(60), job.stdout.readline()) == (7, "saved\n")
 
 
 def test_a_hang_up_is_only_forwarded(start, tmp_path):
