@@ -14,7 +14,8 @@ import sys
 from rich.console import Console
 from rich.progress import Progress
 
-from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
+from topomap.cli.common import add_machine_arguments, count, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.compute.bench import run_bench
 from topomap.discovery.warnings import warnings_so_far
 from topomap.views.bench import bench_document, bench_text

@@ -14,7 +14,8 @@ examples:
 
 import argparse
 
-from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.discovery.selectors.expressions import evaluate
 from topomap.discovery.selectors.forms import selector_warnings
 from topomap.discovery.warnings import warnings_so_far

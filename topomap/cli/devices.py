@@ -10,7 +10,8 @@ examples:
 import argparse
 from collections.abc import Sequence
 
-from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.decision.nics import network_of
 from topomap.discovery.holders import claims
 from topomap.discovery.machine import Machine

@@ -12,7 +12,8 @@ examples:
 import argparse
 import sys
 
-from topomap.cli.common import Parser, complain, finish
+from topomap.cli.common import finish
+from topomap.cli.parser import Parser, complain
 from topomap.health.fleet import Diff, Group, diff
 from topomap.model.errors import listing
 from topomap.views.text import bold, counted, wrap

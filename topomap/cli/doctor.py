@@ -9,7 +9,8 @@ examples:
 import argparse
 import difflib
 
-from topomap.cli.common import Parser, UsageError, add_machine_arguments, finish, load_machine, word
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser, UsageError, word
 from topomap.discovery.load import load
 from topomap.health.doctor import report
 from topomap.health.findings import CODES, is_healthy

@@ -7,7 +7,8 @@ examples:
 
 import argparse
 
-from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.discovery.warnings import warnings_so_far
 from topomap.model.errors import SelectorError
 from topomap.views.info import info_document, info_text, list_platforms

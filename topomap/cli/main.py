@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from topomap import __version__
-from topomap.cli.common import Parser, UsageError, complain
+from topomap.cli.parser import Parser, UsageError, complain
 from topomap.model.errors import TopomapError, quoted
 
 SUMMARY = "Find the cores, memory and NIC near each GPU, and pin workers to them."
@@ -123,4 +123,7 @@ def _module_of(name: str) -> ModuleType:
     try:
         return importlib.import_module(f"topomap.cli.{name}")
     finally:
+        # These two calls mark all objects as old, so that the next collection passes over them.
+        gc.freeze()
+        gc.unfreeze()
         gc.enable()

@@ -8,7 +8,8 @@ examples:
 
 import argparse
 
-from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.discovery.interconnect import link_warnings
 from topomap.discovery.warnings import warnings_so_far
 from topomap.views.documents import locality_document

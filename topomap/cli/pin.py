@@ -7,7 +7,8 @@ examples:
 
 import argparse
 
-from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine
+from topomap.cli.common import add_machine_arguments, count, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.discovery.selectors.forms import targets
 from topomap.discovery.warnings import warnings_for
 from topomap.environ.ownership import is_disabled

@@ -10,7 +10,6 @@ import argparse
 import shlex
 
 from topomap.cli.common import (
-    Parser,
     add_machine_arguments,
     add_plan_arguments,
     finish,
@@ -18,6 +17,7 @@ from topomap.cli.common import (
     note_defaults,
     plan_options,
 )
+from topomap.cli.parser import Parser
 from topomap.decision.plan import plan_for
 from topomap.decision.request import Request
 from topomap.exports import EXPORTS, export, exports_of

@@ -11,7 +11,8 @@ import argparse
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from topomap.cli.common import Parser, add_machine_arguments, count, finish, load_machine, seconds
+from topomap.cli.common import add_machine_arguments, count, finish, load_machine, seconds
+from topomap.cli.parser import Parser
 from topomap.discovery.warnings import warnings_for
 from topomap.model.device import Device
 from topomap.processes.sample import Cause, Load, explain, sample

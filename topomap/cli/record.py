@@ -13,7 +13,8 @@ import argparse
 import os
 import sys
 
-from topomap.cli.common import Parser, UsageError, add_machine_arguments, finish, load_machine, warn
+from topomap.cli.common import add_machine_arguments, finish, load_machine, warn
+from topomap.cli.parser import Parser, UsageError
 from topomap.discovery.recording import record, recording
 from topomap.model.errors import printable
 from topomap.views.text import counted

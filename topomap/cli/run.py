@@ -25,11 +25,8 @@ from topomap.binding.commit import Commit
 from topomap.binding.log import LOG, STDERR, account, label, log_target, signed
 from topomap.binding.prepare import load_for_binding, prepare
 from topomap.cli.common import (
-    Parser,
-    UsageError,
     add_machine_arguments,
     add_plan_arguments,
-    complain,
     finish,
     load_options,
     note_defaults,
@@ -37,6 +34,7 @@ from topomap.cli.common import (
     seconds,
     warn,
 )
+from topomap.cli.parser import Parser, UsageError, complain
 from topomap.decision.defaults import Entry
 from topomap.decision.entries.process import decide_for_process
 from topomap.decision.entries.workers import decide_for_workers

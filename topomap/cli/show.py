@@ -8,7 +8,8 @@ examples:
 
 import argparse
 
-from topomap.cli.common import Parser, add_machine_arguments, finish, load_machine
+from topomap.cli.common import add_machine_arguments, finish, load_machine
+from topomap.cli.parser import Parser
 from topomap.discovery.machine import Machine
 from topomap.exports import EXPORTS, export, exports_of
 from topomap.views.documents import machine_document

@@ -13,7 +13,8 @@ examples:
 import argparse
 import signal
 
-from topomap.cli.common import Parser, complain, count, finish
+from topomap.cli.common import count, finish
+from topomap.cli.parser import Parser, complain
 from topomap.trials.trial import RunFailed, Trial, trial
 from topomap.trials.verdict import Arm
 from topomap.views.text import table, wrap

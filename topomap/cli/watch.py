@@ -12,7 +12,8 @@ import json
 import time
 import warnings
 
-from topomap.cli.common import SCHEMA, Parser, add_machine_arguments, complain, count, load_machine
+from topomap.cli.common import SCHEMA, add_machine_arguments, count, load_machine
+from topomap.cli.parser import Parser, complain
 from topomap.health.watch import Event, watch
 from topomap.views.documents import text
 from topomap.views.text import numbers

@@ -1,7 +1,5 @@
 """The paths between GPUs and NICs. The matrix, NIC matching and `--pick` all go by these."""
 
-from __future__ import annotations
-
 import itertools
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
@@ -92,7 +90,7 @@ def adapters(machine: Topology) -> dict[PciAddress, str]:
     return dict(sorted(names.items()))
 
 
-def build_interconnect(machine: Topology, paths: Paths) -> networkx.Graph[str]:
+def build_interconnect(machine: Topology, paths: Paths) -> "networkx.Graph[str]":
     """Return the graph of `Machine.interconnect`."""
     import networkx  # It is slow to import.
 
