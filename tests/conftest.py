@@ -24,6 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure():
     # A shell may start us with these ignored, and our children would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGQUIT, signal.SIG_DFL)
     signal.signal(signal.SIGTSTP, signal.SIG_DFL)
     if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
         # Under nohup we still ignore it, but a handler does not pass to children.
