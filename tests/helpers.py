@@ -11,6 +11,7 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import topomap
@@ -106,6 +107,13 @@ def python(code, *arguments, **options):
     """What a script prints as JSON on its last line."""
     output = shell(sys.executable, "-c", code, *arguments, **options).stdout
     return json.loads(output.splitlines()[-1])
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def wait_until(condition, seconds=60):

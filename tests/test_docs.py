@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, shell
+from tests.helpers import ROOT, VM, shell
 from topomap.cli.main import COMMANDS, parser_of
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -84,8 +84,7 @@ def test_python(text, run, tmp_path):
 @pytest.mark.parametrize("text", blocks("toml"))
 def test_override_files(text, run, tmp_path):
     (tmp_path / "o.toml").write_text(text)
-    source = ROOT / "fixtures/sysfs/built-vm-hidden-locality.tar.gz"
-    result = run("topomap", "devices", "--from", source, "--locality", "o.toml")
+    result = run("topomap", "devices", "--from", VM, "--locality", "o.toml")
     assert "from an override" in result.stdout and "o.toml" not in result.stderr
 
 

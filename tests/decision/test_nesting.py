@@ -10,7 +10,7 @@ from tests.helpers import assert_disjoint
 from tests.placement.machines import generate
 from topomap import CpuSet
 from topomap.decision.moves import new_cpus
-from topomap.processes.survey import Process
+from topomap.processes.inspection import Process
 from topomap.testing import build
 
 

@@ -11,7 +11,16 @@ import psutil
 import pytest
 
 import topomap
-from tests.helpers import PRINT_CPUS, SERVER, TOPOMAP, assert_disjoint, masks, shell, wait_until
+from tests.helpers import (
+    PRINT_CPUS,
+    SERVER,
+    TOPOMAP,
+    assert_disjoint,
+    is_gone,
+    masks,
+    shell,
+    wait_until,
+)
 
 HEAVY = {"pyopencl", "numpy", "networkx", "psutil", "pyudev", "rich", "subprocess"}
 HEAVY |= {"ctypes", "dataclasses", "tarfile", "tomllib", "xml", "multiprocessing", "pynvml"}
@@ -112,13 +121,6 @@ def start_workers(script, count):
         command, stdout=subprocess.PIPE, stdin=subprocess.PIPE, text=True, start_new_session=True
     )
     return parent, [int(parent.stdout.readline()) for _ in range(count)]
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_failure_stops_the_rest_and_leaves_no_orphan():

@@ -5,10 +5,9 @@ import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 
-from tests.helpers import TOPOMAP, shell, wait_until
+from tests.helpers import TOPOMAP, is_gone, shell, wait_until
 
 # The grace after a failure is cut to nothing here, so that any clock would show at once.
 IMPATIENT = (
@@ -35,13 +34,6 @@ def start(tmp_path):
     for job in jobs:
         job.kill()
         job.communicate()
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_writer_that_a_worker_leaves_behind_finishes(tmp_path):

@@ -13,8 +13,8 @@ import topomap
 from tests.helpers import SERVER, TOPOMAP, on_built, program, shell, two_gpus
 from topomap.model.errors import Notices
 from topomap.processes import usage
+from topomap.processes.inspection import Process
 from topomap.processes.sample import Load, explain
-from topomap.processes.survey import Process
 from topomap.testing import build
 
 THREADED = """

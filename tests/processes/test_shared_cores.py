@@ -10,8 +10,8 @@ import pytest
 
 from tests.helpers import TOPOMAP, on_built, wait_until
 from topomap import CpuSet
+from topomap.processes.inspection import Process
 from topomap.processes.sample import Load, explain
-from topomap.processes.survey import Process
 from topomap.testing import build, stand_in
 
 SHAPE = {"packages": 1, "threads_per_core": 1, "gpus": 2, "vendor": "amd", "opencl": False}

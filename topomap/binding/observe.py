@@ -12,7 +12,7 @@ from topomap.binding.memory import kernel_policy, policy_in_force
 from topomap.decision.request import Observation
 from topomap.discovery.machine import Machine
 from topomap.discovery.source import APPLIED_CPUS, FOUND_CPUS, starting_cpus
-from topomap.environ import state
+from topomap.environ import site_defaults, state
 from topomap.environ.frameworks import OPEN_MPI_FILES
 from topomap.environ.launchers import Launcher, read_rank
 from topomap.environ.openmp import openmp_binds
@@ -93,7 +93,7 @@ def observe(machine: Machine, *, before_start: bool = False, siblings: bool = Fa
     if before_openmp:
         mask = before_openmp
         found = starting_cpus(mask, env, lambda: machine.source.cgroup_cpus)
-    may_default_policy = "--memory" in env.get("TOPOMAP_OPTIONS", "").lower()
+    may_default_policy = "--memory" in env.get(site_defaults.VARIABLE, "").lower()
     process = Observation(
         env=env,
         mask=mask,

@@ -12,8 +12,8 @@ from topomap.cli.parser import Parser
 from topomap.discovery.selectors.forms import targets
 from topomap.discovery.warnings import warnings_for
 from topomap.environ.ownership import is_disabled
+from topomap.processes.inspection import Process
 from topomap.processes.move import Move, move
-from topomap.processes.survey import Process
 from topomap.views.processes import memory_text, process_document
 from topomap.views.text import numbers
 

@@ -24,7 +24,6 @@ from topomap.exports import EXPORTS, export, exports_of
 from topomap.placement.idle import idle_nodes
 from topomap.placement.options import Trait, having, policy_of
 from topomap.placement.values import Plan
-from topomap.views.svg.picture import svg
 from topomap.views.tables import plan_table
 
 
@@ -52,7 +51,11 @@ def main(args: argparse.Namespace) -> int:
     plan.warnings += tuple(idle_nodes(machine, plan, request.options))
     if form == "json":
         return finish({"workers": _documents(plan), "defaults": defaults}, plan.warnings)
-    return finish(svg(plan) if form == "svg" else _table(plan), plan.warnings)
+    if form == "svg":
+        from topomap.views.svg.picture import svg  # It brings in xml.
+
+        return finish(svg(plan), plan.warnings)
+    return finish(_table(plan), plan.warnings)
 
 
 def _documents(plan: Plan) -> list[dict[str, object]]:

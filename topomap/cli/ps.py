@@ -15,8 +15,9 @@ from topomap.cli.common import add_machine_arguments, count, finish, load_machin
 from topomap.cli.parser import Parser
 from topomap.discovery.warnings import warnings_for
 from topomap.model.device import Device
+from topomap.processes.inspection import Process
 from topomap.processes.sample import Cause, Load, explain, sample
-from topomap.processes.survey import Process, survey
+from topomap.processes.survey import survey
 from topomap.views.processes import process_document, processes_table
 
 

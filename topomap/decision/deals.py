@@ -74,6 +74,11 @@ def is_in_order(local: Rank, place: int, places: int) -> bool:
     """Whether each rank can have its own place, or this rank has its place by blocks or in turn."""
     if not local.size:
         return local.rank < places
-    in_blocks = local.rank * places // local.size
+    return local.size <= places or fits_an_even_deal(local, place, places)
+
+
+def fits_an_even_deal(local: Rank, place: int, places: int) -> bool:
+    """Whether a deal in blocks, or one in turn, would give the rank this place."""
+    in_blocks = local.rank * places // (local.size or places)
     in_turn = local.rank % places
-    return local.size <= places or place in (in_blocks, in_turn)
+    return place in (in_blocks, in_turn)

@@ -12,6 +12,7 @@ from topomap.decision.deals import (
     by_masks,
     by_turns,
     default_deal,
+    fits_an_even_deal,
     gpus_per_rank,
     groups_of,
     is_in_order,
@@ -179,12 +180,13 @@ def other_target(situation: Situation) -> Layout | None:
     has_them_all = local.size == 1 and not situation.is_followed and set(near) <= set(deal[0])
     gpus = deal[0] if has_them_all else near
     peers = KnownPeers([gpus] * len(deal), local.rank, situation.slices(gpus))
-    return Layout(gpus=gpus, peers=peers, shared=names_stray_gpu(situation) and local.size != 1)
+    is_stray = names_gpu_outside(situation, situation.devices)
+    return Layout(gpus=gpus, peers=peers, shared=is_stray and local.size != 1)
 
 
-def names_stray_gpu(situation: Situation) -> bool:
-    """Whether it names a GPU that is not the job's. The job's ranks leave no cores for that."""
-    addresses = {gpu.pci for gpu in situation.devices}
+def names_gpu_outside(situation: Situation, gpus: Gpus) -> bool:
+    """Whether it names a GPU that is not among these. Their workers leave no cores for that."""
+    addresses = {gpu.pci for gpu in gpus}
     named = {device.pci for device in situation.near if device.kind == "gpu"}
     return bool(addresses) and not named <= addresses
 
@@ -234,9 +236,7 @@ def _peers_by_gpu_position(situation: Situation, gpus: Gpus) -> Layout:
     # All the ranks may have been shown the same GPUs, as with `mpirun -x`. That is ruled out only
     # by --slice, or by a scheduler that deals the GPUs out itself.
     if not situation.scope.sliced and not launcher.assigns_gpus:
-        in_turn = local.rank % ranks_apart
-        in_blocks = local.rank * ranks_apart // (local.size or ranks_apart)
-        is_sure = is_sure and place in (in_turn, in_blocks)
+        is_sure = is_sure and fits_an_even_deal(local, place, ranks_apart)
     return Layout(gpus=gpus, peers=by_turns(local, gpus, ranks_apart, owners), shared=not is_sure)
 
 

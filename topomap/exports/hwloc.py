@@ -10,7 +10,6 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.device import Device
 from topomap.model.errors import Notices
 from topomap.model.hardware import HWLOC_GPU
-from topomap.model.lazy import cached_property
 from topomap.model.parts import NumaNode, PciDevice, cpus_near, nodes_of
 
 _HEADER = '<?xml version="1.0" encoding="UTF-8"?>\n<!DOCTYPE topology SYSTEM "hwloc2.dtd">\n'
@@ -46,6 +45,7 @@ class _Writer:
         self.root = Element("topology", version="2.0")
         self._add_processors()
         self._add_memory()
+        self._pci_devices = {device.address: device for device in machine.pci}
         self._add_pci()
         self._add_peer_links()
         self._add_memory_speeds()
@@ -185,10 +185,6 @@ class _Writer:
             for start in range(0, len(items), 10):
                 text = "".join(f"{item} " for item in items[start : start + 10])
                 SubElement(element, tag, length=str(len(text))).text = text  # in characters
-
-    @cached_property
-    def _pci_devices(self) -> dict[PciAddress, PciDevice]:
-        return {device.address: device for device in self._machine.pci}
 
     def _add_pci(self) -> None:
         machine = self._machine

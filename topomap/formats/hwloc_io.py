@@ -25,6 +25,11 @@ _KINDS_BY_NUMBER = {0: "storage", 2: "net", 3: "rdma"}
 _KINDS_BY_BIT = {32: "rdma", 16: "net", 1: "storage"}
 
 
+def cpus_of(element: Element, online: CpuSet) -> CpuSet:
+    """Return the online CPUs in an object's cpuset."""
+    return CpuSet.from_mask(element.attrib["cpuset"]) & online
+
+
 def infos(element: Element) -> dict[str, str]:
     """Return the names and values of an element's <info> children."""
     pairs = ((info.get("name", ""), info.get("value", "")) for info in element.findall("info"))
@@ -97,7 +102,7 @@ class IoTree:
 
     def _place_of(self, element: Element) -> Nearby:
         """Return the CPUs and nodes that are near the devices below an object with a cpuset."""
-        cpus = CpuSet.from_mask(element.attrib["cpuset"]) & self._online
+        cpus = cpus_of(element, self._online)
         if not cpus:
             # lstopo leaves out the CPUs that its job may not use, but keeps their nodes' devices.
             ids = CpuSet.from_mask(element.get("nodeset", ""))

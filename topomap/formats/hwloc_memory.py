@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from xml.etree.ElementTree import Element
 
-from topomap.formats.hwloc_io import infos, matrix
+from topomap.formats.hwloc_io import cpus_of, infos, matrix
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import FormatError, printable, quoted
 from topomap.model.parts import NODE_LIMIT, MemoryKind, NumaNode
@@ -58,11 +58,6 @@ def read_nodes(root: Element, machine: Element, online: CpuSet) -> tuple[NumaNod
             technology=technology,
         )
     return tuple(nodes[number] for number in sorted(nodes))
-
-
-def cpus_of(element: Element, online: CpuSet) -> CpuSet:
-    """Return the online CPUs in an object's cpuset."""
-    return CpuSet.from_mask(element.attrib["cpuset"]) & online
 
 
 def size_in_bytes(text: str | None) -> int | None:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator, Mapping
 from xml.etree.ElementTree import Element
 
-from topomap.formats.hwloc_io import IoTree, infos, opencl_answers
-from topomap.formats.hwloc_memory import cpus_of, read_nodes, size_in_bytes
+from topomap.formats.hwloc_io import IoTree, cpus_of, infos, opencl_answers
+from topomap.formats.hwloc_memory import read_nodes, size_in_bytes
 from topomap.model.address import PciAddress
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import FormatError, Notices, quoted

@@ -78,7 +78,7 @@ def run_unsupervised(workers: Sequence[Callable[[], int]]) -> int:
     if not hasattr(os, "fork"):
         raise BindError(f"starting workers needs fork, which {sys.platform} lacks; use WorkerPool")
     pids = [_fork_worker(worker) for worker in workers]
-    statuses = [_wait_for(pid) for pid in pids]
+    statuses = [shell_status(os.waitpid(pid, 0)[1]) for pid in pids]
     return next((status for status in statuses if status), 0)
 
 
@@ -93,8 +93,7 @@ def _fork_worker(worker: Callable[[], int]) -> int:
     return pid
 
 
-def _wait_for(pid: int) -> int:
-    """Wait for a child, and return its status as a shell gives it: 128 + N after signal N."""
-    _, wait_status = os.waitpid(pid, 0)
+def shell_status(wait_status: int) -> int:
+    """Return a child's status as a shell gives it: 128 + N after signal N."""
     code = os.waitstatus_to_exitcode(wait_status)
     return code if code >= 0 else 128 - code

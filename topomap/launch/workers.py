@@ -11,6 +11,7 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 
+from topomap.launch.execute import shell_status
 from topomap.launch.witness import Witness
 from topomap.sysfs.process import GUARD_NAME, children_by_parent, descendants
 
@@ -207,5 +208,4 @@ def _reap() -> Iterator[tuple[int, int]]:
     """Yield each child that has ended, with its status as a shell would give it."""
     with contextlib.suppress(ChildProcessError):
         while (result := os.waitpid(-1, os.WNOHANG))[0]:
-            code = os.waitstatus_to_exitcode(result[1])
-            yield result[0], code if code >= 0 else 128 - code
+            yield result[0], shell_status(result[1])

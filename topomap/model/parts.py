@@ -16,6 +16,7 @@ INFINIBAND = (0x0207, 0x0C06)  # PCI classes
 MACHINE_CPU_LIMIT = 16384
 NODE_LIMIT = 4096  # Linux allows 1024
 GPU_LIMIT = 2048  # partitions and other accelerators included
+UNKNOWN_DISTANCE = 256  # farther than any NUMA distance that firmware can give
 
 
 class Cache(NamedTuple):
@@ -224,13 +225,12 @@ def distance(
     The key is firmware's least distance between their nodes, and then whether none of `groups`
     has CPUs of both sets.
     """
-    unknown = 256  # further than any distance that firmware can state
     origins = [node for node in nodes if node.cpus & one]
     targets = [node for node in nodes if node.cpus & other]
     steps = (
-        0 if origin is target else origin.distances.get(target.id, unknown)
+        0 if origin is target else origin.distances.get(target.id, UNKNOWN_DISTANCE)
         for origin in origins
         for target in targets
     )
     share_a_group = any(group & one and group & other for group in groups)
-    return min(steps, default=unknown), not share_a_group
+    return min(steps, default=UNKNOWN_DISTANCE), not share_a_group

@@ -12,14 +12,13 @@ from topomap.model.cpuset import CpuSet
 from topomap.model.errors import Notice, listing
 from topomap.model.lazy import cached_property
 from topomap.model.network import HPC, Nic
-from topomap.model.parts import PciDevice, nodes_of
+from topomap.model.parts import UNKNOWN_DISTANCE, PciDevice, nodes_of
 from topomap.model.paths import PATH_KINDS
 from topomap.network.fabric import DOWN, NO_ADDRESS, OTHER_NETWORK, WITHHELD, Fabric
 from topomap.placement.matching import Matching
 from topomap.placement.values import Placement
 
 Distance = tuple[int, ...]  # only for comparing: the lesser is the nearer
-_UNKNOWN_DISTANCE = 256  # farther than any NUMA distance that firmware can give
 _ON_A_SWITCH = PATH_KINDS.index("PXB")
 
 
@@ -225,7 +224,7 @@ class Network:
         theirs = [node for node in nodes if node.id in other]
         distances = []
         for a, b in itertools.product(ours, theirs):
-            steps = 0 if a is b else a.distances.get(b.id, _UNKNOWN_DISTANCE)
+            steps = 0 if a is b else a.distances.get(b.id, UNKNOWN_DISTANCE)
             share_a_package = any(package & a.cpus and package & b.cpus for package in packages)
             distances.append((steps, not share_a_package))
         # A NIC whose node is not known comes after a NIC of the same node, and before the rest.

@@ -6,11 +6,9 @@ from typing import NamedTuple
 from topomap.discovery.machine import Machine
 from topomap.model.cpuset import CpuSet
 from topomap.model.errors import PlanError
-from topomap.model.parts import positions
+from topomap.model.parts import UNKNOWN_DISTANCE, positions
 from topomap.placement.matching import Matching, Pool
 from topomap.placement.packing import pack
-
-_UNKNOWN_DISTANCE = 256  # farther than any distance that firmware can give
 
 
 class Preference(NamedTuple):
@@ -168,7 +166,7 @@ class _Division:
 
         def distance_and_crowding(node: int) -> tuple[int, float]:
             steps = (
-                0 if home.id == node else home.distances.get(node, _UNKNOWN_DISTANCE)
+                0 if home.id == node else home.distances.get(node, UNKNOWN_DISTANCE)
                 for home in homes
             )
             return min(steps, default=0), self.matching.crowding(self._node_pools[node])

@@ -85,16 +85,17 @@ def resolve_all(devices: Iterable[ClDevice], existing: Existing) -> dict[str, Ma
                 for pattern in readings
                 for address in buses.get((pattern.domain, pattern.bus), ())
             }
-            known[question] = _resolve(device, existing, on_its_buses)
+            known[question] = _resolve(device, existing, on_its_buses, by_uuid)
         matches[device.selector] = known[question]
     return matches
 
 
-def _resolve(device: ClDevice, existing: Existing, addresses: Collection[PciAddress]) -> Match:
+def _resolve(
+    device: ClDevice, existing: Existing, addresses: Collection[PciAddress], by_uuid: Slot | None
+) -> Match:
     """Return where one device is among `addresses`. GPUs and accelerators are tried first."""
     if device.kind == "cpu":
         return Match()
-    by_uuid = existing.uuids.get((device.uuid or "").lower())
     gpus = [address for address in addresses if address in existing.compute]
     match = _search(device, gpus, existing)
     if by_uuid and not match.slot:

@@ -20,8 +20,6 @@ from topomap.sysfs.files import Files
 from topomap.sysfs.process import cgroups_of, descendants
 from topomap.sysfs.tree import LiveRoot
 
-__all__ = ["Process", "survey"]
-
 T = TypeVar("T")
 _MOST_RIVALS = 4  # A note names no more of the workers that share a process's cores.
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 _ERROR_RATE = 0.05
-_MOST_ROUNDS = 1000
+MOST_ROUNDS = 1000
 
 
 def order(arms: int, number: int) -> list[int]:
@@ -55,7 +55,7 @@ class Comparison(NamedTuple):
     def rounds_to_tell(self, gain: float) -> int | None:
         """Return how many rounds would find this gain four times in five, or None if too many."""
         rounds = len(self.gains) + 1
-        while rounds <= _MOST_ROUNDS:
+        while rounds <= MOST_ROUNDS:
             if self._margin(rounds, power=0.84) < math.log1p(gain):
                 return rounds
             rounds += max(rounds // 8, 1)

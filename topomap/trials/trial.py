@@ -17,11 +17,10 @@ from topomap.launch.execute import find_program
 from topomap.model.arguments import plain
 from topomap.model.errors import Notice, ParseError, TopomapError, printable, quoted
 from topomap.trials.metric import Reading, read_number
-from topomap.trials.paired import Comparison, order
+from topomap.trials.paired import MOST_ROUNDS, Comparison, order
 from topomap.trials.timing import Run, run_once
 from topomap.trials.verdict import Arm, Logged, Results, conclusion, trial_warnings
 
-_MOST_ROUNDS = 1000
 _ASSIGNMENT = r"([A-Za-z_][A-Za-z0-9_]*)=([^\0]*)"
 
 
@@ -117,8 +116,8 @@ def _check(words: Sequence[str], rounds: int, metric: object, lower_is_better: b
         raise TopomapError("a trial needs Linux")
     if not words:
         raise ParseError("no command to try: write topomap trial [OPTIONS] -- COMMAND")
-    if not isinstance(rounds, int) or not 2 <= rounds <= _MOST_ROUNDS:
-        raise ParseError(f"a trial takes from 2 to {_MOST_ROUNDS} rounds, not {rounds!r}")
+    if not isinstance(rounds, int) or not 2 <= rounds <= MOST_ROUNDS:
+        raise ParseError(f"a trial takes from 2 to {MOST_ROUNDS} rounds, not {rounds!r}")
     if lower_is_better and metric is None:
         raise ParseError("--lower-is-better works only with --metric")
 

@@ -114,7 +114,7 @@ def _first_fit(situation: Situation) -> Layout:
         # It selects its GPUs one by one, and its first cores must stay its own. So every rank
         # counts as having one group of GPUs.
         return rules.on_chosen_groups(situation, groups_per_rank=1)._replace(gpus=selected)
-    if rules.names_stray_gpu(situation):
+    if rules.names_gpu_outside(situation, situation.devices):
         peers = only(selected, situation.slice_owners(selected))
         return Layout(gpus=selected, peers=peers, shared=local.size != 1)
     return rules.other_target(situation) or rules.one_of_ranks(situation)

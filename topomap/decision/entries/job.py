@@ -3,18 +3,22 @@
 import os
 from collections.abc import Iterable, Mapping
 
-from topomap.decision import layout as rules
 from topomap.decision.entries.follower import (
     decide_for_follower,
     follower_request,
     preview_followers,
 )
 from topomap.decision.entries.process import decide_for_process
-from topomap.decision.entries.steps import bind_one, finish, situation_of_process
+from topomap.decision.entries.steps import (
+    bind_one,
+    finish,
+    lay_out_as_process,
+    situation_of_process,
+)
 from topomap.decision.entries.workers import decide_for_workers
 from topomap.decision.peers import Layout
 from topomap.decision.request import Decision, Hook, Observation, Request
-from topomap.decision.sharing import are_gpus, has_cpuset_to_itself, with_cores
+from topomap.decision.sharing import are_gpus
 from topomap.decision.situation import Situation
 from topomap.decision.variables import with_variables
 from topomap.discovery.machine import Machine
@@ -63,7 +67,7 @@ def decide_for_job(
     decision = decision._replace(
         bindings=bindings, defaults=tuple(request.defaults.values()), options=request.options
     )
-    if os.pathsep in hook.folder:  # The hook cannot be loaded, so no worker will follow its GPU.
+    if not _fits_pythonpath(hook):  # Then no worker will follow its GPU.
         return decision
     return decision._replace(shares=lambda: _shares(machine, worker, request, job, started))
 
@@ -85,14 +89,7 @@ def _lay_out(machine: Machine, process: Observation, request: Request) -> tuple[
     # Followed ranks with the same mask and GPUs are the workers of one job, and each has all of it.
     if local and local.size != 1 and not local.bound and not situation.own_gpus:
         situation = situation._replace(rank=None, is_alone=True)
-    situation = situation.on_own_cores_if_dividing()
-    layout = rules.unless_uncertain(situation, rules.as_process)
-    layout = with_cores(
-        situation,
-        layout,
-        has_peers=not situation.is_alone,
-        is_only_worker=has_cpuset_to_itself(situation, layout),
-    )
+    situation, layout = lay_out_as_process(situation)
     if layout.cores == "own" and _may_take_spare_cores(situation, layout):
         layout = layout._replace(cores="spare")
     return situation, layout
@@ -150,13 +147,17 @@ def _for_json(value: object) -> object:
     return value
 
 
+def _fits_pythonpath(hook: Hook) -> bool:
+    return os.pathsep not in hook.folder
+
+
 def _hook_variables(
     process: Observation, job: Job, hook: Hook, decision: Decision
 ) -> dict[str, str]:
     """Return the variables that load the hook in every Python below. A failure is a warning."""
     if is_disabled(process.env):
         return {}
-    if os.pathsep in hook.folder:
+    if not _fits_pythonpath(hook):
         decision.warnings.add(
             "bind-failed",
             f"--follow cannot pin the workers: PYTHONPATH cannot hold {hook.folder}; install "

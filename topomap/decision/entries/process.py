@@ -2,17 +2,16 @@
 
 from functools import partial
 
-from topomap.decision import layout as rules
 from topomap.decision.bindings import conclude
 from topomap.decision.entries.steps import (
     bind_one,
     finish,
+    lay_out_as_process,
     situation_of_process,
     sparing_launchers,
 )
 from topomap.decision.peers import Layout
 from topomap.decision.request import Binding, Decision, Observation, Request
-from topomap.decision.sharing import has_cpuset_to_itself, with_cores
 from topomap.decision.situation import Situation
 from topomap.decision.threads import mask_overstates_threads
 from topomap.decision.variables import ending_following, with_variables
@@ -46,14 +45,7 @@ def decide_for_process(machine: Machine, process: Observation, request: Request)
 def lay_out_process(
     machine: Machine, process: Observation, request: Request
 ) -> tuple[Situation, Layout]:
-    situation = situation_of_process(machine, process, request).on_own_cores_if_dividing()
-    layout = rules.unless_uncertain(situation, rules.as_process)
-    return situation, with_cores(
-        situation,
-        layout,
-        has_peers=not situation.is_alone,
-        is_only_worker=has_cpuset_to_itself(situation, layout),
-    )
+    return lay_out_as_process(situation_of_process(machine, process, request))
 
 
 def _kept_binding(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from topomap.decision import layout as rules
 from topomap.decision.allot import Allotment, allot, place, planner_for
 from topomap.decision.bindings import conclude, make_bindings
 from topomap.decision.checks import check_machine, check_process, check_remote
@@ -11,6 +12,7 @@ from topomap.decision.peers import Layout
 from topomap.decision.rank import given_rank, rank_of_process
 from topomap.decision.request import Binding, Decision, Observation, Request
 from topomap.decision.scope import scope_of_process
+from topomap.decision.sharing import has_cpuset_to_itself, with_cores
 from topomap.decision.situation import Situation
 from topomap.decision.variables import switches_left_on
 from topomap.discovery.machine import Machine
@@ -35,6 +37,18 @@ def situation_of_process(machine: Machine, process: Observation, request: Reques
         machine=machine, process=process, request=request, env=env, named=named, scope=scope
     )
     return situation.with_rank(lambda: rank_of_process(machine, process, request, env.state, scope))
+
+
+def lay_out_as_process(situation: Situation) -> tuple[Situation, Layout]:
+    """Lay a situation out by the rules for a plain process, and settle how it gets its cores."""
+    situation = situation.on_own_cores_if_dividing()
+    layout = rules.unless_uncertain(situation, rules.as_process)
+    return situation, with_cores(
+        situation,
+        layout,
+        has_peers=not situation.is_alone,
+        is_only_worker=has_cpuset_to_itself(situation, layout),
+    )
 
 
 def sparing_launchers(

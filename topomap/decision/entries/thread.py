@@ -48,7 +48,8 @@ def _lay_out(machine: Machine, process: Observation, request: Request) -> tuple[
 def _first_fit(situation: Situation) -> Layout:
     if not situation.rank:
         layout = rules.without_rank(situation)
-        return layout._replace(shared=layout.shared or _names_foreign_gpu(situation))
+        is_stray = rules.names_gpu_outside(situation, situation.scope.gpus)
+        return layout._replace(shared=layout.shared or is_stray)
     # Threads divide all that their process has, among the GPUs that they use.
     dividing_all = situation
     if situation.near and not situation.scope.sliced:
@@ -60,10 +61,3 @@ def _first_fit(situation: Situation) -> Layout:
         or rules.other_target(situation)
         or rules.one_of_ranks(situation)
     )
-
-
-def _names_foreign_gpu(situation: Situation) -> bool:
-    """Whether the thread names a GPU that is not its process's, and so has no cores kept for it."""
-    own = {gpu.pci for gpu in situation.scope.gpus}
-    named = {device.pci for device in situation.near if device.kind == "gpu"}
-    return bool(own) and not named <= own
